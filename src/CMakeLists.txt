@@ -23,6 +23,7 @@ add_library(kingpost SHARED
   communicator/rank.cpp
   communicator/reducers.cpp
   communicator/tuning.cpp
+  communicator/window.cpp
   communicator/windows.cpp
   cpu/backend.cpp
   cpu/blocks.cpp
@@ -51,3 +52,4 @@ if(KINGPOST_HAS_CUDA)
 else()
   target_sources(kingpost PRIVATE cuda/absent.cpp)
 endif()
+include(device/sources.cmake)

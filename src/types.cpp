@@ -27,8 +27,10 @@ const char* name_of(Op op) { return spelling(op, std::array{"sum", "avg", "prod"
 
 const char* name_of(Operation operation) {
   return spelling(
-      operation, std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast",
-                            "reduce", "gather", "scatter", "barrier", "send", "recv", "exchange"});
+      operation,
+      std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce",
+                 "gather", "scatter", "barrier", "send", "recv", "exchange", "all_reduce_rms_norm",
+                 "sequence_to_heads", "heads_to_sequence", "all_gather_last_axis", "custom"});
 }
 
 const char* version() { return KINGPOST_VERSION; }

@@ -56,6 +56,8 @@ if(KINGPOST_HAS_CUDA)
   target_link_libraries(kingpost-tests PRIVATE CUDA::cudart_static)
 endif()
 
+include(device/sources.cmake)
+
 add_test(NAME cpu COMMAND kingpost-tests --gtest_filter=-*/Gpu*)
 add_test(NAME gpu COMMAND kingpost-tests --gtest_filter=*/Gpu*)
 set_tests_properties(cpu gpu PROPERTIES RUN_SERIAL ON TIMEOUT 1200)

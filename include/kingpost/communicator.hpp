@@ -11,8 +11,10 @@
 #include <vector>
 
 #include "kingpost/array.hpp"
+#include "kingpost/device_name.hpp"
 #include "kingpost/error.hpp"
 #include "kingpost/types.hpp"
+#include "kingpost/window.hpp"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
 
@@ -22,26 +24,6 @@ namespace detail {
 class Rank;
 struct Access;
 }  // namespace detail
-
-/// Where a rank's buffers lie and its calls run.
-class Device {
- public:
-  static constexpr Device cpu() { return Device(-1); }
-  /// Throws std::invalid_argument for a negative index.
-  static Device cuda(int index);
-  /// From "cpu", "cuda" (GPU 0) or "cuda:N".
-  static Device parse(std::string_view text);
-
-  [[nodiscard]] constexpr bool is_cuda() const { return index_ >= 0; }
-  /// The GPU's ordinal, or -1.
-  [[nodiscard]] constexpr int index() const { return index_; }
-  [[nodiscard]] std::string to_string() const;
-  friend constexpr bool operator==(Device, Device) = default;
-
- private:
-  explicit constexpr Device(int index) : index_(index) {}
-  int index_;
-};
 
 struct CallOptions {
   /// The stream on which a GPU call runs. It must be null on the CPU.
@@ -74,31 +56,20 @@ struct Recv {
   int peer = 0;
 };
 
-/// This rank's share of memory that its peers can address. Calls whose buffers lie in windows on
-/// every rank move each byte once. Copies share the memory, which stays valid while one is alive,
-/// also after the communicator has closed.
-class Window {
- public:
-  [[nodiscard]] void* data() const { return memory_.get(); }
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
-  [[nodiscard]] Device device() const { return device_; }
+struct NormOptions {
+  /// Added to the mean square.
+  float epsilon = 1e-6F;
+  /// For an fp8 output: one float32 in the communicator's kind of memory, by whose reciprocal the
+  /// result is multiplied. Without it the scale is 1.
+  std::optional<ConstArray> scale = std::nullopt;
+};
 
-  /// `count` elements from byte `offset` on. Throws std::invalid_argument if they are misaligned
-  /// or do not fit.
-  [[nodiscard]] Array array(std::size_t count, DataType type, std::size_t offset = 0) const;
-
-  template <Element T>
-  [[nodiscard]] std::span<T> span(std::size_t count, std::size_t offset = 0) const {
-    return {static_cast<T*>(array(count, DataTypeOf<T>::value, offset).data), count};
-  }
-
- private:
-  friend class Communicator;
-  Window(std::shared_ptr<void> memory, std::size_t bytes, Device device);
-
-  std::shared_ptr<void> memory_;
-  std::size_t bytes_;
-  Device device_;
+/// The shape of a whole attention tensor, over all ranks.
+struct AttentionShape {
+  std::size_t batch = 1;
+  std::size_t sequence = 0;
+  std::size_t heads = 0;
+  std::size_t head_size = 0;
 };
 
 struct Stats {
@@ -182,6 +153,22 @@ class Communicator {
   /// Ends on no rank before it has begun on all.
   void barrier(const CallOptions& options = {});
 
+  /// residual += the sum of every rank's x, and out = RMSNorm(residual) * weight, over rows as long
+  /// as `weight`. x, residual and weight are all bfloat16, float16 or float32. `out` has their type
+  /// or an fp8 one, and in their type it may be `x`. It rounds wherever separate calls would.
+  void all_reduce_rms_norm(ConstArray x, Array residual, ConstArray weight, Array out,
+                           const NormOptions& norm = {}, const CallOptions& options = {});
+  /// From x[batch, sequence / ranks, heads, head_size] to out[batch, sequence, heads / ranks,
+  /// head_size]: the all-to-all before attention in Ulysses. The buffers must not overlap.
+  void sequence_to_heads(ConstArray x, Array out, const AttentionShape& shape,
+                         const CallOptions& options = {});
+  /// The inverse, after attention.
+  void heads_to_sequence(ConstArray x, Array out, const AttentionShape& shape,
+                         const CallOptions& options = {});
+  /// From x[rows, columns] to out[rows, ranks * columns]. The buffers must not overlap.
+  void all_gather_last_axis(ConstArray x, Array out, std::size_t columns,
+                            const CallOptions& options = {});
+
   /// Messages from one rank to another arrive in order, whatever collectives run meanwhile. Both
   /// ends must give the same count and type. A send may wait for its receive, so ranks that send
   /// to each other use `exchange`.
@@ -194,6 +181,12 @@ class Communicator {
   /// Collective. Returns zeroed memory. Once every rank has dropped a window, the next `window`
   /// or `close` frees it.
   [[nodiscard]] Window window(std::size_t bytes);
+  /// Collective. Makes a window of memory that the ranks have already mapped for each other, such
+  /// as PyTorch's symmetric memory or NVSHMEM's. `peers[r]` is where this rank's device sees rank
+  /// r's share, and `bytes` the size of this rank's. The memory must stay mapped on all ranks until
+  /// each has dropped the window. The window keeps `owner` that long.
+  [[nodiscard]] Window adopt(std::span<void* const> peers, std::size_t bytes,
+                             std::shared_ptr<void> owner = nullptr);
 
   /// Collective. Ranks of one colour form a communicator, ordered by key and then by rank. A rank
   /// without a colour gets none.
@@ -210,6 +203,9 @@ class Communicator {
   void synchronize();
   /// Throws the Error that made the communicator fail, on whichever rank. Any thread may call it.
   void check() const;
+  /// Eight bytes on the device, only to be read. They are zero until a call of this rank fails or
+  /// it aborts, and are set before that call ends. The pointer keeps them alive.
+  [[nodiscard]] std::shared_ptr<const std::int64_t> error_word() const;
   /// Makes running and later calls fail on every rank. Any thread may call it.
   void abort() noexcept;
   /// Waits for the calls issued so far and frees the workspace. It waits for no peer to close,

@@ -48,6 +48,12 @@ enum class Operation : std::uint8_t {
   send,
   recv,
   exchange,
+  all_reduce_rms_norm,
+  sequence_to_heads,
+  heads_to_sequence,
+  all_gather_last_axis,
+  /// One that a kernel declares for itself.
+  custom,
 };
 
 constexpr std::size_t size_of(DataType type) {

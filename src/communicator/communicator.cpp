@@ -1,4 +1,4 @@
-// A communicator's life apart from its calls: queries, windows, errors and closing.
+// A communicator's life apart from its calls: queries, errors and closing.
 #include "communicator/rank.hpp"
 #include "text.hpp"
 
@@ -6,23 +6,6 @@ namespace kingpost {
 
 using detail::Engine;
 using detail::Rank;
-
-Window::Window(std::shared_ptr<void> memory, std::size_t bytes, Device device)
-    : memory_(std::move(memory)), bytes_(bytes), device_(device) {}
-
-Array Window::array(std::size_t count, DataType type, std::size_t offset) const {
-  const std::size_t element_bytes = size_of(type);
-  if (element_bytes == 0) detail::refuse<InvalidType>("window array: the type is unknown");
-  if (offset % element_bytes != 0) {
-    detail::refuse("window array: offset ", offset, " is no multiple of the ", element_bytes,
-                   " bytes of ", name_of(type));
-  }
-  if (offset > bytes_ || count > (bytes_ - offset) / element_bytes) {
-    detail::refuse("window array: ", count, " elements of ", name_of(type), " at offset ", offset,
-                   " do not fit in the window's ", bytes_, " bytes");
-  }
-  return {static_cast<std::byte*>(data()) + offset, count, type};
-}
 
 Communicator::Communicator(std::unique_ptr<Rank> rank) : rank_(std::move(rank)) {}
 Communicator::Communicator(Communicator&&) noexcept = default;
@@ -49,12 +32,6 @@ const std::string& Communicator::name() const { return self().name; }
 int Communicator::max_blocks() const { return self().max_blocks; }
 std::size_t Communicator::workspace_bytes() const { return self().workspace_bytes; }
 
-Window Communicator::window(std::size_t bytes) {
-  const Rank::Use engine(self());
-  engine->group().throw_if_failed();
-  return {engine->windows().create(bytes), bytes, device()};
-}
-
 void Communicator::synchronize() {
   const Rank::Use engine(self());
   engine->backend().wait_idle();
@@ -75,6 +52,15 @@ void Communicator::check() const {
             {rank});
       }
     }
+  });
+}
+
+std::shared_ptr<const std::int64_t> Communicator::error_word() const {
+  return self().observe([](Engine& engine) {
+    const detail::Workspace& workspace = engine.workspace();
+    return std::shared_ptr<const std::int64_t>(
+        engine.region().base,
+        reinterpret_cast<const std::int64_t*>(workspace.alarm(workspace.rank, 0)));
   });
 }
 

@@ -27,6 +27,8 @@ class Engine {
   [[nodiscard]] Windows& windows() const { return *windows_; }
   [[nodiscard]] const Planner& planner() const { return *planner_; }
   [[nodiscard]] const Workspace& workspace() const { return workspace_; }
+  [[nodiscard]] const Machine& machine() const { return machine_; }
+  [[nodiscard]] const Region& region() const { return region_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::size_t workspace_bytes() const;
   [[nodiscard]] CallLog& log() { return group_.page().members[group_.rank()].log; }

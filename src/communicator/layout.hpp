@@ -11,7 +11,11 @@ namespace kingpost::detail {
 /// The windows that a communicator can have at once.
 inline constexpr int window_limit = 1024;
 
-/// A rank's local memory: its LocalState, then `window_limit` tables of an address for each rank.
+/// A window's tables have a word for each rank: where that rank sees this one's share, where this
+/// one sees that rank's, and the size of that rank's.
+inline constexpr int window_tables = 3;
+
+/// A rank's local memory: its LocalState, then the tables of `window_limit` windows.
 std::size_t local_bytes(const Machine& machine, int ranks);
 
 /// Sets the sizes and offsets of a workspace whose regions and local memory take at most

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <bitset>
 #include <cstring>
 
@@ -11,9 +12,42 @@
 
 namespace kingpost::detail {
 
-std::shared_ptr<void> Windows::create(std::size_t bytes) {
+std::shared_ptr<const WindowState> Windows::create(std::size_t bytes) {
+  const Reservation reservation = reserve("window", bytes);
+  const Region region =
+      backend_.share_window(std::max<std::size_t>(std::ranges::max(reservation.bytes), 1));
+  std::vector<void*> peers(region.stride_bytes == 0 ? 0 : group_.size());
+  for (std::size_t rank = 0; rank < peers.size(); ++rank)
+    peers[rank] = region.of(static_cast<int>(rank));
+  return enter(
+      "window",
+      {region.base, region.of(group_.rank()), region.stride_bytes, false, reservation.slot},
+      std::move(peers), reservation);
+}
+
+std::shared_ptr<const WindowState> Windows::adopt(std::span<void* const> peers, std::size_t bytes,
+                                                  std::shared_ptr<void> owner) {
+  if (std::ssize(peers) != group_.size()) {
+    refuse("adopt: peers has ", peers.size(), " addresses; it needs one for each of the ",
+           group_.size(), " ranks");
+  }
+  for (std::size_t rank = 0; rank < peers.size(); ++rank) {
+    if (peers[rank] == nullptr)
+      refuse("adopt: peers[", rank,
+             "] is null; this rank must be able to address every rank's share");
+    const auto same = std::ranges::find(peers.first(rank), peers[rank]) - peers.begin();
+    if (static_cast<std::size_t>(same) != rank)
+      refuse("adopt: peers[", same, "] and peers[", rank, "] are the same address");
+  }
+  auto* const own = static_cast<std::byte*>(peers[group_.rank()]);
+  const Reservation reservation = reserve("adopt", bytes);
+  return enter("adopt", {std::move(owner), own, bytes, true, reservation.slot},
+               {peers.begin(), peers.end()}, reservation);
+}
+
+Windows::Reservation Windows::reserve(const char* step, std::size_t bytes) {
   if (bytes > std::size_t{1} << 48) {
-    refuse("window: ", static_cast<std::int64_t>(bytes), " bytes is no possible size");
+    refuse(step, ": ", static_cast<std::int64_t>(bytes), " bytes is no possible size");
   }
   backend_.wait_idle();
 
@@ -22,39 +56,73 @@ std::shared_ptr<void> Windows::create(std::size_t bytes) {
     std::bitset<window_limit> held;
   };
   Request own = {bytes, {}};
-  for (const Entry& entry : entries_) own.held[entry.slot] = !entry.handle.expired();
-  Request all = {1, {}};
-  for (const Request& request : group_.all_gather("window", own)) {
-    all = {std::max(all.bytes, request.bytes), all.held | request.held};
+  for (const Entry& entry : entries_) own.held[entry.slot] = !entry.state.expired();
+  Reservation reservation = {0, {}};
+  std::bitset<window_limit> held;
+  for (const Request& request : group_.all_gather(step, own)) {
+    reservation.bytes.push_back(request.bytes);
+    held |= request.held;
   }
-  std::erase_if(entries_, [&](const Entry& entry) { return !all.held[entry.slot]; });
-  if (all.held.all()) {
-    throw Error(text("window: a communicator has at most ", window_limit,
+  std::erase_if(entries_, [&](const Entry& entry) { return !held[entry.slot]; });
+  if (held.all()) {
+    throw Error(text(step, ": a communicator has at most ", window_limit,
                      " windows; drop some, or cut arrays from a larger one"));
   }
-  int slot = 0;
-  while (all.held[slot]) ++slot;
+  while (held[reservation.slot]) ++reservation.slot;
+  return reservation;
+}
 
-  const Region region = backend_.share_window(all.bytes);
+std::vector<std::uint64_t> Windows::exchange_views(const char* step, std::span<void* const> peers) {
+  // All ranks' addresses do not fit in one contribution.
+  constexpr int batch = max_ranks / 2;
   const int rank = group_.rank();
-  std::vector<std::uint64_t> views =
-      group_.all_gather("window", std::uint64_t{address_of(region.base.get())});
-  for (std::uint64_t& view : views) view += rank * region.stride_bytes;
-  group_.all_or_none("window", [&] {
-    backend_.copy(views_ + slot * views.size(), views.data(), views.size() * sizeof views[0]);
-  });
+  std::vector<std::uint64_t> views(group_.size());
+  for (int first = 0; first < group_.size(); first += batch) {
+    std::array<std::uint64_t, batch> own = {};
+    for (int i = 0; i < batch && first + i < std::ssize(peers); ++i)
+      own[i] = address_of(peers[first + i]);
+    const auto all = group_.all_gather(step, own);
+    if (rank < first || rank >= first + batch) continue;
+    std::ranges::transform(all, views.begin(),
+                           [&](const auto& seen) { return seen[rank - first]; });
+  }
+  return views;
+}
 
-  // A count of its own tells when the user has let go.
-  const std::shared_ptr<void> handle(std::make_shared<Region>(region), region.of(rank));
-  entries_.push_back({region, slot, handle});
-  return handle;
+std::shared_ptr<const WindowState> Windows::enter(const char* step, Entry entry,
+                                                  std::vector<void*> peers,
+                                                  const Reservation& reservation) {
+  std::vector<std::uint64_t> tables = exchange_views(step, peers);
+  const std::size_t ranks = tables.size();
+  for (std::size_t rank = 0; rank < ranks; ++rank)
+    tables.push_back(peers.empty() ? 0 : address_of(peers[rank]));
+  tables.insert(tables.end(), reservation.bytes.begin(), reservation.bytes.end());
+  std::uint64_t* const on_device = tables_of(entry.slot);
+  group_.all_or_none(
+      step, [&] { backend_.copy(on_device, tables.data(), tables.size() * sizeof tables[0]); });
+
+  auto state = std::make_shared<const WindowState>(WindowState{entry.memory,
+                                                               entry.data,
+                                                               reservation.bytes[group_.rank()],
+                                                               device_,
+                                                               std::move(peers),
+                                                               {tables_, on_device + ranks}});
+  entry.state = state;
+  entries_.push_back(std::move(entry));
+  return state;
+}
+
+std::uint64_t* Windows::tables_of(int slot) const {
+  return tables_.get() + std::ptrdiff_t{slot} * window_tables * group_.size();
 }
 
 WindowPlace Windows::find(const void* data, std::size_t bytes) const {
   for (const Entry& entry : entries_) {
-    const std::size_t offset = address_of(data) - address_of(entry.region.of(group_.rank()));
-    if (offset < entry.region.stride_bytes && bytes <= entry.region.stride_bytes - offset) {
-      return {views_ + static_cast<std::ptrdiff_t>(entry.slot) * group_.size(), offset};
+    const std::size_t offset = address_of(data) - address_of(entry.data);
+    // The addresses of adopted memory that was dropped may since have been given to something else.
+    if (offset < entry.exposed_bytes && bytes <= entry.exposed_bytes - offset &&
+        !(entry.is_adopted && entry.state.expired())) {
+      return {tables_of(entry.slot), offset};
     }
   }
   return {};
@@ -62,9 +130,9 @@ WindowPlace Windows::find(const void* data, std::size_t bytes) const {
 
 void Windows::seclude() {
   for (const Entry& entry : entries_) {
-    if (entry.handle.expired()) continue;
-    std::byte* const piece = entry.region.of(group_.rank());
-    const std::size_t bytes = entry.region.stride_bytes;
+    if (entry.is_adopted || entry.state.expired()) continue;
+    std::byte* const piece = entry.data;
+    const std::size_t bytes = entry.exposed_bytes;
     void* const copy =
         mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED) throw_system_error("copy a window");
@@ -77,7 +145,7 @@ void Windows::seclude() {
 }
 
 void Windows::release(Segment& keeper) {
-  for (const Entry& entry : entries_) keeper.keep(entry.region.base);
+  for (const Entry& entry : entries_) keeper.keep(entry.memory);
   entries_.clear();
 }
 

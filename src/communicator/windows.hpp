@@ -4,27 +4,44 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "communicator/backend.hpp"
 
 namespace kingpost::detail {
 
+/// What a Window points to.
+struct WindowState {
+  /// Keeps every rank's share mapped.
+  std::shared_ptr<void> memory;
+  std::byte* data;
+  std::size_t bytes;
+  Device device;
+  /// Empty if the peers' shares cannot be reached.
+  std::vector<void*> peers;
+  /// See WindowHandle.
+  std::shared_ptr<const std::uint64_t> table;
+};
+
 class Windows {
  public:
-  /// `views` is room on the device for `window_limit` tables of an address for each rank.
-  Windows(Group& group, Backend& backend, std::uint64_t* views)
-      : group_(group), backend_(backend), views_(views) {}
+  /// `tables` is room on the device for `window_limit` times `window_tables` words for each rank.
+  Windows(Group& group, Backend& backend, Device device, std::shared_ptr<std::uint64_t> tables)
+      : group_(group), backend_(backend), device_(device), tables_(std::move(tables)) {}
 
-  /// Collective. First frees the windows that every rank has dropped: until then a peer may still
-  /// name one in a call, and this rank must be able to reach it.
-  std::shared_ptr<void> create(std::size_t bytes);
+  /// Both are collective. They first free the windows that every rank has dropped: until then a
+  /// peer may still name one in a call, and this rank must be able to reach it.
+  std::shared_ptr<const WindowState> create(std::size_t bytes);
+  std::shared_ptr<const WindowState> adopt(std::span<void* const> peers, std::size_t bytes,
+                                           std::shared_ptr<void> owner);
 
   /// Without views if the buffer does not lie within one window that peers can reach.
   [[nodiscard]] WindowPlace find(const void* data, std::size_t bytes) const;
 
-  /// For windows in host memory: moves this rank's pieces, with their contents and at the same
-  /// addresses, to memory that no other process maps.
+  /// For windows that it made in host memory: moves this rank's pieces, with their contents and at
+  /// the same addresses, to memory that no other process maps.
   void seclude();
 
   /// Hands every window's memory to `keeper`.
@@ -32,15 +49,33 @@ class Windows {
 
  private:
   struct Entry {
-    Region region;
+    std::shared_ptr<void> memory;
+    std::byte* data;
+    /// What peers can reach from `data` on.
+    std::size_t exposed_bytes;
+    bool is_adopted;
     int slot;
     /// What the user holds.
-    std::weak_ptr<void> handle;
+    std::weak_ptr<const WindowState> state = {};
   };
+
+  /// A free slot, and the size that each rank asks for.
+  struct Reservation {
+    int slot;
+    std::vector<std::uint64_t> bytes;
+  };
+
+  Reservation reserve(const char* step, std::size_t bytes);
+  /// The address at which each rank sees this rank's share.
+  std::vector<std::uint64_t> exchange_views(const char* step, std::span<void* const> peers);
+  std::shared_ptr<const WindowState> enter(const char* step, Entry entry, std::vector<void*> peers,
+                                           const Reservation& reservation);
+  [[nodiscard]] std::uint64_t* tables_of(int slot) const;
 
   Group& group_;
   Backend& backend_;
-  std::uint64_t* views_;
+  Device device_;
+  std::shared_ptr<std::uint64_t> tables_;
   /// In the same order on all ranks.
   std::vector<Entry> entries_;
 };

@@ -1,0 +1,1 @@
+# Channels for kernels, and the fused operations.

@@ -1,0 +1,1 @@
+# The tests of the device API and of the fused operations.
