@@ -11,6 +11,7 @@ add_library(kingpost SHARED
   bootstrap/thread_courier.cpp
   bootstrap/watchdog.cpp
   communicator/arguments.cpp
+  communicator/channels.cpp
   communicator/collectives.cpp
   communicator/communicator.cpp
   communicator/engine.cpp
@@ -52,4 +53,4 @@ if(KINGPOST_HAS_CUDA)
 else()
   target_sources(kingpost PRIVATE cuda/absent.cpp)
 endif()
-include(device/sources.cmake)
+include(fused/sources.cmake)

@@ -73,6 +73,8 @@ void set(Settings& settings, std::string_view key, std::string_view name, std::s
         choose<bool>(name, value, {{"device", false}, {"host", true}}).value_or(false);
   } else if (key == "guards") {
     settings.guards = choose<bool>(name, value, {{"0", false}, {"1", true}}).value_or(true);
+  } else if (key == "spread_rows") {
+    settings.spread_rows = choose<bool>(name, value, {{"0", false}, {"1", true}});
   } else if (key == "blocks") {
     settings.blocks = number(name, value, 1, block_limit);
   } else if (key == "threads") {

@@ -26,6 +26,8 @@ struct Settings {
   std::optional<int> threads;
   std::optional<int> teams;
   std::optional<int> chunk_bytes;
+  /// Whether the fused norm spreads a row of packets over several blocks.
+  std::optional<bool> spread_rows;
   /// False only in the benchmark. No variable sets it.
   bool guards = true;
   /// Keeps a GPU communicator's workspace in pinned host memory.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kingpost/array.hpp"
+#include "kingpost/channels.hpp"
 #include "kingpost/device_name.hpp"
 #include "kingpost/error.hpp"
 #include "kingpost/types.hpp"
@@ -187,6 +188,11 @@ class Communicator {
   /// each has dropped the window. The window keeps `owner` that long.
   [[nodiscard]] Window adopt(std::span<void* const> peers, std::size_t bytes,
                              std::shared_ptr<void> owner = nullptr);
+
+  /// Collective. Channels 0 to `count` - 1, on which kernels signal each other and run collectives
+  /// through <kingpost/device.cuh>. Each holds `workspace_bytes` for its collectives, or none with
+  /// 0. All ranks must pass the same. They are freed as a window is.
+  [[nodiscard]] Channels channels(int count, std::size_t workspace_bytes = default_channel_bytes);
 
   /// Collective. Ranks of one colour form a communicator, ordered by key and then by rank. A rank
   /// without a colour gets none.

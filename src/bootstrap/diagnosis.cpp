@@ -35,11 +35,16 @@ Signature signature_of(const Fingerprint& fingerprint) {
 
 std::string describe_call(const Page& page, int reporter) {
   const BoardEntry& entry = page.board.entries[reporter];
-  if (entry.fault.epoch == 0) return text("a send or recv of rank ", reporter);
+  const int channel = entry.fault.channel;
+  if (entry.fault.epoch == 0) {
+    return channel < 0 ? text("a send or recv of rank ", reporter)
+                       : text("a wait of rank ", reporter, " on channel ", channel);
+  }
   const Operation operation = entry.arrived.contains(reporter)
                                   ? signature_of(entry.fingerprints[reporter]).operation
                                   : entry.fault.operation;
-  std::string call = text("collective ", entry.fault.epoch);
+  std::string call =
+      text("collective ", entry.fault.epoch, channel < 0 ? "" : text(" on channel ", channel));
   return operation == Operation::exchange ? call : text(call, " (", name_of(operation), ")");
 }
 
@@ -90,6 +95,16 @@ std::uint64_t count_of(std::uint64_t bytes, DataType type) {
   return bytes / std::max<std::size_t>(size_of(type), 1);
 }
 
+bool has_shape(const Fingerprint& fingerprint) {
+  return signature_of(fingerprint).operation > Operation::exchange;
+}
+
+std::string describe_shape(Signature signature) {
+  return signature.operation == Operation::all_reduce_rms_norm
+             ? text("rows of ", signature.shape())
+             : text("one with the digest ", signature.shape());
+}
+
 std::vector<Field> compared_fields() {
   using F = const Fingerprint&;
   return {
@@ -99,12 +114,16 @@ std::vector<Field> compared_fields() {
                      signature_of(f).variable ? " with counts" : "");
        }},
       {"type", [](F f) { return name_of(signature_of(f).type); }},
-      {"operator", [](F f) { return name_of(signature_of(f).op); }},
-      {"root", [](F f) { return text(int{signature_of(f).root}); }},
+      {"operator",
+       [](F f) {
+         return signature_of(f).op == custom_op ? "its own" : name_of(signature_of(f).op);
+       }},
+      {"root", [](F f) { return has_shape(f) ? "" : text(int{signature_of(f).root}); }},
       {"count",
        [](F f) {
          return signature_of(f).variable ? "" : text(count_of(f.bytes, signature_of(f).type));
        }},
+      {"shape", [](F f) { return has_shape(f) ? describe_shape(signature_of(f)) : ""; }},
       {"max_blocks", [](F f) { return text(int{signature_of(f).max_blocks}); }},
   };
 }
@@ -171,6 +190,7 @@ Diagnosis blame(const Page& page, int reporter) {
                    describe_envelope(fault.found), " to rank ", reporter, ", which expects ",
                    describe_envelope(fault.expected))};
     case FaultKind::concurrent:
+      if (fault.channel >= 0) return own("another team was in a collective on the same channel");
       return own(
           "another collective of this communicator was still running; order graph replays against "
           "other calls");

@@ -61,7 +61,13 @@ struct CollectiveWork {
   VariableCounts lists;
   /// The values of the lists that were given on the host.
   std::vector<std::int64_t> embedded_counts;
+  /// If parts are interleaved: a number of bytes that divides every run.
+  std::size_t grain_of_runs = 0;
 };
+
+// See fused/work.hpp.
+struct InterleavedWork;
+struct NormWork;
 
 inline constexpr std::size_t message_limit = 1024;
 
@@ -105,6 +111,8 @@ class Backend {
   virtual std::shared_ptr<std::byte> allocate_local(std::size_t bytes) = 0;
   /// Fills in the board and the callback, and keeps the workspace for the calls below.
   virtual void attach(const Workspace& workspace) = 0;
+  /// That workspace, as a thread of the user's may use it.
+  [[nodiscard]] virtual const Workspace& attached() const = 0;
   [[nodiscard]] virtual std::vector<AtomKind> atoms() const = 0;
   /// Makes sure that no call with this atom has to load code.
   virtual void prepare(AtomKind atom) = 0;
@@ -121,7 +129,10 @@ class Backend {
   /// False if the call is already known to have failed.
   virtual bool run(const CollectiveWork& work) = 0;
   virtual bool run(const ExchangeWork& work) = 0;
-  /// In the place of `run`: sets all bits of the outputs, in the order in which the call would.
+  virtual bool run(const InterleavedWork& work) = 0;
+  virtual bool run(const NormWork& work) = 0;
+  /// In the place of `run`: sets all bits of the outputs and the alarm, in the order in which the
+  /// call would.
   virtual void poison(const CollectiveWork& work, std::span<const NamedBuffer> buffers) = 0;
   virtual void poison(const ExchangeWork& work, std::span<const NamedBuffer> buffers) = 0;
   /// Makes this rank's queued and replayed calls fail at once. Any thread may call it.
@@ -138,6 +149,9 @@ std::unique_ptr<Backend> make_cuda_backend(Group& group, int device);
 Region share_host_memory(Group& group, const char* step, std::size_t bytes, bool own_view,
                          RankSet lost = {});
 
+constexpr std::size_t divide_up(std::size_t value, std::size_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
 constexpr std::size_t round_up(std::size_t value, std::size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }

@@ -4,6 +4,7 @@
 #include "communicator/arguments.hpp"
 #include "communicator/rank.hpp"
 #include "communicator/reducers.hpp"
+#include "kingpost/protocol/roles.hpp"
 #include "text.hpp"
 
 namespace kingpost {
@@ -18,20 +19,6 @@ struct Request {
   int root = 0;
   const AllToAllCounts* counts = nullptr;
 };
-
-void assign_roles(const Request& request, int ranks, Call& call) {
-  const Collective& collective = request.collective;
-  const RankRun all = {0, static_cast<std::uint8_t>(ranks)};
-  const RankRun root = {static_cast<std::uint8_t>(request.root), 1};
-  call.input_layout = collective.input;
-  call.output_layout = collective.output;
-  call.senders = collective.root == Root::sends ? root : all;
-  call.receivers = collective.root == Root::receives ? root : all;
-  // The root of a broadcast has the data already.
-  if (collective.root == Root::sends && collective.input == Layout::whole) {
-    call.receivers = {0, static_cast<std::uint8_t>(ranks - 1), root.first};
-  }
-}
 
 void check_reduction(const Request& request, DataType type) {
   const char* const name = name_of(request.collective.operation);
@@ -49,56 +36,33 @@ void check_reduction(const Request& request, DataType type) {
   }
 }
 
-/// The elements of a whole buffer or of one part, when counts are equal.
-std::size_t check_equal_counts(const Request& request, const Call& call, int rank, int ranks) {
+/// Sets the size of a whole buffer or of one part, when counts are equal.
+void take_equal_counts(const Request& request, int rank, int ranks, Call& call) {
   const Collective& collective = request.collective;
   const char* const name = name_of(collective.operation);
   const std::size_t input_parts = collective.input == Layout::parts ? ranks : 1;
   const std::size_t output_parts = collective.output == Layout::parts ? ranks : 1;
-  if (!call.senders.contains(rank)) return request.out.count / output_parts;
+  if (!call.senders.contains(rank)) {
+    call.bytes = request.out.count / output_parts * size_of(request.out.type);
+    return;
+  }
   if (request.x.count % input_parts != 0) {
     refuse(name, ": x has ", request.x.count, " elements, which is no multiple of the ", ranks,
            " ranks", collective.root == Root::none ? "; pad it, or give counts" : "; pad it");
   }
   const std::size_t count = request.x.count / input_parts;
-  if (!call.receivers.contains(rank)) return count;
+  call.bytes = count * size_of(request.x.type);
+  if (!call.receivers.contains(rank)) return;
   if (request.out.count != count * output_parts) {
     refuse(name, ": out has ", request.out.count, " elements, but x has ", request.x.count,
            ", so on ", ranks, " ranks it needs ", count * output_parts);
   }
-  const std::size_t own_offset = rank * count * size_of(request.x.type);
-  if (overlap(request.x, request.out) && call.input + (input_parts > 1 ? own_offset : 0) !=
-                                             call.output + (output_parts > 1 ? own_offset : 0)) {
+  if (buffers_overlap(call) && !is_in_place(call, rank)) {
     refuse(name, ": x and out overlap; in place, ",
            input_parts == output_parts
                ? "they must be the same buffer"
                : "the smaller must be exactly this rank's part of the larger");
   }
-  return count;
-}
-
-/// Sets which buffers the direct mode could use. None, unless that would be enough for it.
-void expose(const Request& request, const Windows& windows, Call& call) {
-  call.input_place = windows.find(call.input, call.input_capacity_bytes);
-  call.output_place = windows.find(call.output, call.output_capacity_bytes);
-  if (call.input_place.views == nullptr && call.output_place.views == nullptr &&
-      call.input_capacity_bytes + call.output_capacity_bytes != 0) {
-    return;
-  }
-  bool input = call.input_place.views != nullptr || call.input_capacity_bytes == 0;
-  bool output = call.output_place.views != nullptr || call.output_capacity_bytes == 0;
-  const Collective& collective = request.collective;
-  if (collective.input == Layout::whole && collective.output == Layout::whole) {
-    input = output = input && output;
-  } else if (collective.input == collective.output && overlap(request.x, request.out)) {
-    // An exchange in place would overwrite parts that peers have yet to read.
-    input = output = false;
-  } else if (collective.action == Action::reduce || call.signature.variable) {
-    // Peers cannot push into a sum. With variable counts only the receiver can tell that a part is
-    // too long, so it must do the copying.
-    output = false;
-  }
-  call.signature.exposure = (input ? exposes_input : 0) | (output ? exposes_output : 0);
 }
 
 void run(Rank& self, Request request, const CallOptions& options) {
@@ -109,7 +73,7 @@ void run(Rank& self, Request request, const CallOptions& options) {
 
   CollectiveWork work;
   Call& call = work.call;
-  assign_roles(request, self.size, call);
+  assign_roles(collective, request.root, self.size, call);
   const bool sends = call.senders.contains(self.index);
   const bool receives = call.receivers.contains(self.index);
   const DataType type = sends ? request.x.type : request.out.type;
@@ -150,9 +114,10 @@ void run(Rank& self, Request request, const CallOptions& options) {
     take_counts(collective, request.x, request.out, *request.counts, engine->workspace(), work,
                 with_lists);
   } else {
-    call.bytes = check_equal_counts(request, call, self.index, self.size) * size_of(type);
+    take_equal_counts(request, self.index, self.size, call);
   }
-  expose(request, engine->windows(), call);
+  engine->windows().locate(call);
+  call.signature.exposure = exposure_of(call, collective.action);
   engine->planner().plan(collective, work);
   engine->issue(
       work, {0, operation, type, std::max(call.input_capacity_bytes, call.output_capacity_bytes)},

@@ -109,13 +109,14 @@ void Engine::set_up(std::optional<Device> device, const Rigging& rigging) {
   local_ = backend_->allocate_local(local_bytes(machine_, ranks));
   workspace_.base = region_.base.get();
   workspace_.local = reinterpret_cast<LocalState*>(local_.get());
+  workspace_.tickets = workspace_.local->tickets;
   workspace_.rank = rank;
   workspace_.flag_mask = (1U << rigging.flag_bits) - 1;
   workspace_.timeout_ns = static_cast<std::uint64_t>(std::min(options.timeout.count(), 1e9) * 1e9);
   backend_->attach(workspace_);
 
   const std::vector<std::uint64_t> tickets(block_limit, rigging.first_epoch << ticket_shift);
-  backend_->copy(workspace_.local->tickets, tickets.data(), sizeof(LocalState::tickets));
+  backend_->copy(workspace_.tickets, tickets.data(), sizeof(LocalState::tickets));
   windows_ = std::make_unique<Windows>(
       group_, *backend_, device_,
       std::shared_ptr<std::uint64_t>(local_,

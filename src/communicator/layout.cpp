@@ -10,9 +10,6 @@ namespace {
 /// Offsets in a region have 32 bits.
 constexpr std::size_t region_limit_bytes = std::size_t{1} << 30;
 
-/// Four grains, so that both hops of a relay get whole grains of payload.
-constexpr std::size_t packet_slot_step = std::size_t{4} * grain_bytes;
-
 std::optional<Workspace> divide(const Machine& machine, std::size_t ranks, std::size_t max_blocks,
                                 std::size_t region_bytes) {
   const std::size_t teams = max_blocks * machine.teams;

@@ -8,6 +8,9 @@
 
 namespace kingpost::detail {
 
+/// Four grains, so that both hops of a relay get whole grains of payload.
+inline constexpr std::size_t packet_slot_step = std::size_t{4} * grain_bytes;
+
 /// The windows that a communicator can have at once.
 inline constexpr int window_limit = 1024;
 

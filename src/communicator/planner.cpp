@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "communicator/layout.hpp"
+#include "kingpost/protocol/roles.hpp"
 #include "kingpost/protocol/short_route.hpp"
 #include "kingpost/protocol/staging_plan.hpp"
 
@@ -15,21 +16,12 @@ constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
 constexpr int gpu_warp = 32;
 constexpr int gpu_block_threads = 512;
 
-constexpr std::size_t divide_up(std::size_t value, std::size_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
 std::uint32_t fraction_of(int teams) {
   return static_cast<std::uint32_t>(divide_up(1 << 20, teams));
 }
 
 bool can_relay(const Collective& collective) {
   return collective.input == Layout::whole && collective.output == Layout::whole;
-}
-
-/// The root of a relay is busy sending or receiving everything, and owns no share.
-int owner_count(const Collective& collective, int ranks) {
-  return collective.root == Root::none ? ranks : ranks - 1;
 }
 
 /// The bytes that a rank's grid reads or writes, whichever are more.
@@ -42,7 +34,7 @@ std::size_t footprint(const Call& call, int ranks) {
 
 Planner::Limits Planner::limits(const Collective& collective, const Tuning& tuning,
                                 std::size_t bytes) const {
-  const int owners = owner_count(collective, workspace_.size);
+  const int owners = workspace_.size - (collective.root == Root::none ? 0 : 1);
   Limits limits = {tuning.one_hop_bytes, tuning.packet_bytes, tuning.window_packet_bytes};
   if (settings_.hops) limits.one_hop_bytes = settings_.hops == 1 ? unlimited : 0;
   if (!can_relay(collective) || owners < 2) limits.one_hop_bytes = unlimited;
@@ -77,15 +69,15 @@ void Planner::plan(const Collective& collective, CollectiveWork& work) const {
   Call& call = work.call;
   const int ranks = workspace_.size;
   const Tuning& tuning = find_tuning(machine_.topology, collective, ranks);
-  const Limits limit = limits(collective, tuning, call.bytes);
-
-  if (can_relay(collective)) {
-    const int owners = owner_count(collective, ranks);
-    call.owners = {0, static_cast<std::uint8_t>(owners),
-                   collective.root == Root::none ? std::uint8_t{max_ranks} : call.signature.root};
-    call.share_bytes = round_up(divide_up(call.bytes, std::max(owners, 1)), grain_bytes);
-    if (owners == 0) call.signature.exposure = 0;
+  Limits limit = limits(collective, tuning, call.bytes);
+  if (work.grain_of_runs != 0) {
+    // Only a packet kernel can put packets into runs, and only whole words.
+    limit.direct_packet_bytes = limit.packet_bytes =
+        work.grain_of_runs % 8 == 0 ? limit.packet_bytes : 0;
   }
+
+  if (can_relay(collective))
+    assign_owners(ranks, collective.root == Root::none ? max_ranks : call.signature.root, call);
   if (settings_.mode && settings_.mode != direct_mode) call.signature.exposure = 0;
   call.plan = {.packet_limit_bytes = static_cast<std::uint32_t>(limit.packet_bytes),
                .direct_packet_limit_bytes = static_cast<std::uint32_t>(limit.direct_packet_bytes),

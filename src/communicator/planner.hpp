@@ -24,6 +24,7 @@ class Planner {
   /// The sizes at which a collective's plan changes.
   [[nodiscard]] std::vector<std::size_t> thresholds(const Collective& collective) const;
 
+  [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] AtomKind atom() const { return atoms_.front(); }
 
  private:

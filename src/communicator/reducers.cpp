@@ -51,10 +51,8 @@ ReducerChoice choose_reducer(DataType type, Op op, int ranks) {
   const bool scales = op == Op::avg && std::has_single_bit(static_cast<unsigned>(ranks));
   return {
       reducer_index(type, op == Op::sum || scales),
-      {.op = op,
-       .is_signed = type == DataType::int8 || type == DataType::int32 || type == DataType::int64,
-       .ranks = static_cast<std::uint16_t>(ranks),
-       .scale = scales ? 1 / static_cast<float>(ranks) : 1}};
+      make_reduction(
+          op, type == DataType::int8 || type == DataType::int32 || type == DataType::int64, ranks)};
 }
 
 }  // namespace kingpost::detail

@@ -45,6 +45,12 @@ std::shared_ptr<const WindowState> Windows::adopt(std::span<void* const> peers, 
                {peers.begin(), peers.end()}, reservation);
 }
 
+std::shared_ptr<const void> Windows::hold(const char* step,
+                                          const std::function<std::shared_ptr<void>()>& allocate) {
+  const Reservation reservation = reserve(step, 0);
+  return enter(step, {allocate(), nullptr, 0, true, reservation.slot}, {}, reservation);
+}
+
 Windows::Reservation Windows::reserve(const char* step, std::size_t bytes) {
   if (bytes > std::size_t{1} << 48) {
     refuse(step, ": ", static_cast<std::int64_t>(bytes), " bytes is no possible size");

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -37,8 +38,16 @@ class Windows {
   std::shared_ptr<const WindowState> adopt(std::span<void* const> peers, std::size_t bytes,
                                            std::shared_ptr<void> owner);
 
-  /// Without views if the buffer does not lie within one window that peers can reach.
-  [[nodiscard]] WindowPlace find(const void* data, std::size_t bytes) const;
+  /// Sets the places of a call's buffers.
+  void locate(Call& call) const {
+    call.input_place = find(call.input, call.input_capacity_bytes);
+    call.output_place = find(call.output, call.output_capacity_bytes);
+  }
+
+  /// Collective. Keeps what `allocate` returns as long as a window: until the first `create`,
+  /// `adopt` or `hold` after every rank has dropped the result.
+  std::shared_ptr<const void> hold(const char* step,
+                                   const std::function<std::shared_ptr<void>()>& allocate);
 
   /// For windows that it made in host memory: moves this rank's pieces, with their contents and at
   /// the same addresses, to memory that no other process maps.
@@ -65,6 +74,8 @@ class Windows {
     std::vector<std::uint64_t> bytes;
   };
 
+  /// Without views if the buffer does not lie within one window that peers can reach.
+  [[nodiscard]] WindowPlace find(const void* data, std::size_t bytes) const;
   Reservation reserve(const char* step, std::size_t bytes);
   /// The address at which each rank sees this rank's share.
   std::vector<std::uint64_t> exchange_views(const char* step, std::span<void* const> peers);

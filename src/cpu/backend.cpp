@@ -9,6 +9,7 @@
 #include "cpu/blocks.hpp"
 #include "cpu/pool.hpp"
 #include "cpu/vector_atom.hpp"
+#include "fused/cpu_blocks.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -43,6 +44,7 @@ class CpuBackend final : public Backend {
     pool_ = std::make_unique<Pool>(workspace.max_blocks);
   }
 
+  [[nodiscard]] const Workspace& attached() const override { return helpers_workspace_; }
   [[nodiscard]] std::vector<AtomKind> atoms() const override { return vector_atoms(); }
   void prepare(AtomKind /*atom*/) override {}
 
@@ -64,6 +66,9 @@ class CpuBackend final : public Backend {
 
   bool run(const CollectiveWork& work) override { return run_blocks(work, work.launch.blocks); }
 
+  bool run(const InterleavedWork& work) override { return run_blocks(work, work.launch.blocks); }
+  bool run(const NormWork& work) override { return run_blocks(work, work.launch.blocks); }
+
   bool run(const ExchangeWork& work) override {
     const int rings = static_cast<int>(work.links.size()) * work.rings;
     // Waking another thread pays only for messages of several chunks.
@@ -76,13 +81,14 @@ class CpuBackend final : public Backend {
   void poison(const ExchangeWork& /*work*/, std::span<const NamedBuffer> buffers) override {
     set_all_bits(buffers);
   }
-  void raise_alarm() noexcept override {}
+  void raise_alarm() noexcept override { raise_own_alarm(workspace_); }
   void wait_idle() override {}
 
  private:
   static std::size_t page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
-  static void set_all_bits(std::span<const NamedBuffer> buffers) {
+  void set_all_bits(std::span<const NamedBuffer> buffers) {
+    raise_alarm();
     for (const NamedBuffer& buffer : buffers) {
       if (buffer.output != nullptr) std::memset(buffer.output, 0xff, buffer.bytes);
     }

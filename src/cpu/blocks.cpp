@@ -1,11 +1,6 @@
 #include "cpu/blocks.hpp"
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #include <array>
-#include <cfenv>
 #include <utility>
 
 #include "communicator/reducers.hpp"
@@ -15,43 +10,17 @@
 namespace kingpost::detail {
 namespace {
 
-/// Rounds to nearest, keeps subnormals and traps on nothing, whatever the caller has set.
-class DefaultArithmetic {
- public:
-  DefaultArithmetic(const DefaultArithmetic&) = delete;
-  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
-  DefaultArithmetic(DefaultArithmetic&&) = delete;
-  DefaultArithmetic& operator=(DefaultArithmetic&&) = delete;
-
-#ifdef __x86_64__
-  // A tenth of the cost of <cfenv>, which also saves the x87 unit's state.
-  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
-  ~DefaultArithmetic() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_ = _mm_getcsr();
-#else
-  DefaultArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultArithmetic() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_ = {};
-#endif
-};
-
 template <class Reducer>
 bool run_with(const Workspace& workspace, const CollectiveWork& work, ThreadTeam block) {
+  const Reducer reducer(work.call.reduction);
   if (work.launch.packets) {
     const Flow flow(work.call, workspace.rank, work.call.plan.relayed);
-    return run_packets<GeneralPackets, Reducer>(workspace, work.call, flow, block);
+    return run_packets<GeneralPackets<>>(workspace, work.call, flow, block, reducer);
   }
   VectorAtom atom(reduce_loop(work.launch.atom, work.launch.reducer), work.call.reduction);
   StreamingScratch scratch;
-  return Streaming<Reducer, ThreadTeam, VectorAtom>(
-             workspace, work.call, work.lists, work.embedded_counts.data(), block, atom, scratch)
+  return Streaming(workspace, work.call, work.lists, work.embedded_counts.data(), block, reducer,
+                   atom, scratch)
       .run();
 }
 

@@ -11,6 +11,7 @@
 #include "cuda/memory.hpp"
 #include "cuda/stream_order.hpp"
 #include "cuda/survey.hpp"
+#include "fused/launcher.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -57,6 +58,7 @@ class CudaBackend final : public Backend {
       : group_(group),
         gpu_(gpu),
         launcher_(gpu),
+        fused_launcher_(launcher_),
         plain_order_(1 + 2 * group.size()),
         captured_order_(1 + 2 * group.size()) {
     check(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking), "create a CUDA stream");
@@ -114,6 +116,7 @@ class CudaBackend final : public Backend {
     workspace_.board = reinterpret_cast<Board*>(board_.get());
   }
 
+  [[nodiscard]] const Workspace& attached() const override { return workspace_; }
   [[nodiscard]] std::vector<AtomKind> atoms() const override { return launcher_.atoms(); }
 
   void prepare(AtomKind atom) override {
@@ -157,14 +160,9 @@ class CudaBackend final : public Backend {
     return false;
   }
 
-  bool run(const CollectiveWork& work) override {
-    const Call& call = work.call;
-    const ProfiledRange range(profiler_domain_, call.signature.operation,
-                              std::max(call.input_capacity_bytes, call.output_capacity_bytes));
-    enqueue(collective_lanes,
-            [&](cudaStream_t stream) { launcher_.launch(workspace_, work, stream); });
-    return true;
-  }
+  bool run(const CollectiveWork& work) override { return run_collective(launcher_, work); }
+  bool run(const InterleavedWork& work) override { return run_collective(fused_launcher_, work); }
+  bool run(const NormWork& work) override { return run_collective(fused_launcher_, work); }
 
   bool run(const ExchangeWork& work) override {
     std::uint64_t bytes = 0;
@@ -204,6 +202,16 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  template <class AnyLauncher, class Work>
+  bool run_collective(const AnyLauncher& launcher, const Work& work) {
+    const Call& call = work.call;
+    const ProfiledRange range(profiler_domain_, call.signature.operation,
+                              std::max(call.input_capacity_bytes, call.output_capacity_bytes));
+    enqueue(collective_lanes,
+            [&](cudaStream_t stream) { launcher.launch(workspace_, work, stream); });
+    return true;
+  }
+
   Region cleared(Region region, std::size_t bytes) {
     check(cudaMemsetAsync(region.of(group_.rank()), 0, bytes, own_stream_), "clear GPU memory");
     check(cudaStreamSynchronize(own_stream_), "clear GPU memory");
@@ -235,6 +243,10 @@ class CudaBackend final : public Backend {
 
   void set_all_bits(std::span<const int> lanes, std::span<const NamedBuffer> buffers) {
     enqueue(lanes, [&](cudaStream_t stream) {
+      for (const std::uint64_t epoch : {0, 1}) {
+        check(cudaMemsetAsync(workspace_.alarm(workspace_.rank, epoch), 1, 1, stream),
+              "raise the alarm");
+      }
       for (const NamedBuffer& buffer : buffers) {
         if (buffer.output == nullptr || buffer.bytes == 0) continue;
         check(cudaMemsetAsync(buffer.output, 0xff, buffer.bytes, stream), "poison an output");
@@ -267,6 +279,7 @@ class CudaBackend final : public Backend {
   Gpu gpu_;
   Survey survey_ = {};
   Launcher launcher_;
+  FusedLauncher fused_launcher_;
   std::shared_ptr<std::byte> board_;
   Workspace workspace_;
   cudaStream_t own_stream_ = nullptr;

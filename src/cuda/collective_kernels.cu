@@ -25,15 +25,17 @@ __global__ __launch_bounds__(kernel_block_threads, 2) void unguarded_kernel(
 template <class Reducer, int Sources, int CombinedRows>
 __global__ __launch_bounds__(kernel_block_threads, 2) void unrolled_packet_kernel(
     const __grid_constant__ PacketArguments arguments) {
-  run_packets<Packets<ShortRoute, 4, Sources, CombinedRows>, Reducer>(
-      arguments.workspace, arguments.call, arguments.route, BlockTeam());
+  run_packets<Packets<ShortRoute, 4, Sources, CombinedRows>>(arguments.workspace, arguments.call,
+                                                             arguments.route, BlockTeam(),
+                                                             Reducer(arguments.call.reduction));
 }
 
 template <class Reducer>
 __global__ __launch_bounds__(kernel_block_threads, 2) void general_packet_kernel(
     const __grid_constant__ PacketArguments arguments) {
   const Flow flow(arguments.call, arguments.workspace.rank, arguments.call.plan.relayed);
-  run_packets<GeneralPackets, Reducer>(arguments.workspace, arguments.call, flow, BlockTeam());
+  run_packets<GeneralPackets<>>(arguments.workspace, arguments.call, flow, BlockTeam(),
+                                Reducer(arguments.call.reduction));
 }
 
 template <class Reducer, class Atom, int Counts>
@@ -42,9 +44,9 @@ __global__ __launch_bounds__(kernel_block_threads, 1) void streaming_kernel(
   if constexpr (is_compiled<Atom>) {
     __shared__ alignas(StreamingScratch) std::byte scratch[sizeof(StreamingScratch)];
     Atom atom = make_atom<Atom>();
-    Streaming<Reducer, BlockTeam, Atom>(arguments.workspace, arguments.call, arguments.lists,
-                                        arguments.embedded_counts, BlockTeam(), atom,
-                                        *reinterpret_cast<StreamingScratch*>(scratch))
+    Streaming(arguments.workspace, arguments.call, arguments.lists, arguments.embedded_counts,
+              BlockTeam(), Reducer(arguments.call.reduction), atom,
+              *reinterpret_cast<StreamingScratch*>(scratch))
         .run();
   }
 }

@@ -34,7 +34,9 @@ int architecture_of(const void* kernel, const Gpu& gpu) {
   return attributes.ptxVersion;
 }
 
-void load_kernel(const void* kernel, std::uint32_t shared_bytes = 0) {
+}  // namespace
+
+void load_kernel(const void* kernel, std::uint32_t shared_bytes) {
   cudaFuncAttributes attributes = {};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   if (shared_bytes == 0) return;
@@ -42,8 +44,6 @@ void load_kernel(const void* kernel, std::uint32_t shared_bytes = 0) {
                              static_cast<int>(shared_bytes)),
         "give a kernel shared memory");
 }
-
-}  // namespace
 
 Launcher::Launcher(const Gpu& gpu)
     : by_reducer_(all_reducer_kernels(std::make_index_sequence<reducer_count>())),
@@ -85,7 +85,7 @@ void Launcher::load(AtomKind atom) {
   load_kernel(common_.exchange_all_messages[index], shared_bytes);
 }
 
-void Launcher::start(const void* kernel, void** arguments, Grid grid, cudaStream_t stream) {
+void start_kernel(const void* kernel, void** arguments, Grid grid, cudaStream_t stream) {
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -103,7 +103,6 @@ void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
                       cudaStream_t stream) const {
   const Launch& launch = work.launch;
   const ReducerKernels& kernels = by_reducer_[launch.reducer];
-  const bool overlaps = architecture_ >= 90 && work.call.plan.admission != Admission::at_end;
   if (launch.packets) {
     PacketArguments arguments = {workspace, {}, work.call};
     if (launch.packets != PacketShape::general) {
@@ -112,18 +111,20 @@ void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
     }
     void* pointer = &arguments;
     const std::size_t by_ranks = workspace.size <= 2 ? 0 : workspace.size <= 4 ? 1 : 2;
-    start(kernels.packets[static_cast<std::size_t>(*launch.packets)][by_ranks], &pointer,
-          {launch.blocks, launch.threads, 0, overlaps}, stream);
+    start_kernel(kernels.packets[static_cast<std::size_t>(*launch.packets)][by_ranks], &pointer,
+                 {launch.blocks, launch.threads, 0, overlaps(work.call.plan)}, stream);
     return;
   }
   StreamingArguments<all_counts> arguments = {workspace, work.call, work.lists, {}};
   std::ranges::copy(work.embedded_counts, std::begin(arguments.embedded_counts));
   void* pointer = &arguments;
   const std::size_t atom = index_of(launch.atom);
-  start((work.embedded_counts.size() <= few_counts ? kernels.streaming
-                                                   : kernels.streaming_all_counts)[atom],
-        &pointer, {launch.blocks, block_threads(atom), common_.warp_scratch_bytes[atom], overlaps},
-        stream);
+  start_kernel((work.embedded_counts.size() <= few_counts ? kernels.streaming
+                                                          : kernels.streaming_all_counts)[atom],
+               &pointer,
+               {launch.blocks, block_threads(atom), common_.warp_scratch_bytes[atom],
+                overlaps(work.call.plan)},
+               stream);
 }
 
 void Launcher::launch(const Workspace& workspace, const ExchangeWork& work, cudaStream_t stream) {
@@ -141,15 +142,15 @@ void Launcher::launch(const Workspace& workspace, const ExchangeWork& work, cuda
   const int threads =
       std::min((rings + blocks - 1) / blocks * exchange_team_threads, block_threads(atom));
   void* pointer = exchange_arguments_.get();
-  start((work.messages.size() <= few_messages ? common_.exchange
-                                              : common_.exchange_all_messages)[atom],
-        &pointer, {blocks, threads, common_.warp_scratch_bytes[atom]}, stream);
+  start_kernel((work.messages.size() <= few_messages ? common_.exchange
+                                                     : common_.exchange_all_messages)[atom],
+               &pointer, {blocks, threads, common_.warp_scratch_bytes[atom]}, stream);
 }
 
 void Launcher::store_to_all(Workspace workspace, std::uint32_t offset, std::uint64_t word,
                             cudaStream_t stream) const {
   std::array<void*, 3> arguments = {&workspace, &offset, &word};
-  start(common_.store_to_all, arguments.data(), {1, workspace.size}, stream);
+  start_kernel(common_.store_to_all, arguments.data(), {1, workspace.size}, stream);
 }
 
 }  // namespace kingpost::detail

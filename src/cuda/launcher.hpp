@@ -12,12 +12,26 @@
 
 namespace kingpost::detail {
 
+struct Grid {
+  int blocks;
+  int threads;
+  std::uint32_t warp_scratch_bytes = 0;
+  bool overlaps_previous = false;
+};
+
+void load_kernel(const void* kernel, std::uint32_t shared_bytes = 0);
+void start_kernel(const void* kernel, void** arguments, Grid grid, cudaStream_t stream);
+
 class Launcher {
  public:
   /// Throws std::invalid_argument if this build has no code for the GPU.
   explicit Launcher(const Gpu& gpu);
 
   [[nodiscard]] std::vector<AtomKind> atoms() const;
+  /// Whether a call may start before the stream's previous kernel has ended.
+  [[nodiscard]] bool overlaps(const Plan& plan) const {
+    return architecture_ >= 90 && plan.admission != Admission::at_end;
+  }
   /// CUDA loads a kernel at its first use, and may wait for running kernels to do so. If one of
   /// those waits for this rank, neither ever ends. So everything is loaded beforehand.
   void load(AtomKind atom);
@@ -28,16 +42,8 @@ class Launcher {
                     cudaStream_t stream) const;
 
  private:
-  struct Grid {
-    int blocks;
-    int threads;
-    std::uint32_t warp_scratch_bytes = 0;
-    bool overlaps_previous = false;
-  };
-
   /// The threads of a block whose warps' scratch fits in shared memory.
   [[nodiscard]] int block_threads(std::size_t atom) const;
-  static void start(const void* kernel, void** arguments, Grid grid, cudaStream_t stream);
 
   std::array<ReducerKernels, reducer_count> by_reducer_;
   CommonKernels common_;

@@ -50,6 +50,12 @@ struct BFloat16 {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(ones), "r"(b));
     return a;
   }
+
+  KINGPOST_INLINE static std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+    constexpr std::uint32_t negative_zeros = 0x80008000;
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(negative_zeros));
+    return a;
+  }
 #endif
 };
 
@@ -110,6 +116,11 @@ struct Float16 : SmallFloat<std::uint16_t, 10, 0x7c00, 0x7c01> {
 
   KINGPOST_INLINE static std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
     asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+
+  KINGPOST_INLINE static std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 #endif

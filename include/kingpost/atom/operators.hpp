@@ -10,6 +10,9 @@
 
 namespace kingpost::detail {
 
+/// Stands for any operator of a user's.
+inline constexpr auto custom_op = static_cast<Op>(0xff);
+
 /// The run-time half of a reduction. The format is the compile-time half.
 struct Reduction {
   Op op = Op::sum;
@@ -85,5 +88,38 @@ struct AnyOperator {
     }
   }
 };
+
+/// One operator, chosen at compile time. An average multiplies where that is exact, which a scale
+/// other than 1 says.
+template <Op Which>
+struct FixedOperator {
+  static constexpr bool is_common = true;
+  Reduction reduction = {Which};
+
+  template <class T>
+  [[nodiscard]] KINGPOST_INLINE T combine(T total, T next) const {
+    return any().combine(total, next);
+  }
+
+  template <class T>
+  [[nodiscard]] KINGPOST_INLINE T finish(T total) const {
+    if constexpr (Which == Op::avg && std::is_floating_point_v<T>) {
+      if (reduction.scale != 1) return exact_multiply(total, static_cast<T>(reduction.scale));
+    }
+    return any().finish(total);
+  }
+
+ private:
+  [[nodiscard]] KINGPOST_INLINE AnyOperator any() const {
+    return {{Which, reduction.is_signed, reduction.ranks}};
+  }
+};
+
+/// For `op` over `ranks` contributions.
+KINGPOST_INLINE Reduction make_reduction(Op op, bool is_signed, int ranks) {
+  const bool scales = op == Op::avg && (ranks & (ranks - 1)) == 0;
+  return {op, is_signed, static_cast<std::uint16_t>(ranks),
+          scales ? exact_divide(1.0F, static_cast<float>(ranks)) : 1};
+}
 
 }  // namespace kingpost::detail

@@ -1,6 +1,8 @@
 // A warp's copy and reduce for tiles whose addresses or length are no multiple of 16 bytes.
 #pragma once
 
+#include <type_traits>
+
 #include "kingpost/atom/reducer.hpp"
 #include "kingpost/atom/vector.cuh"
 #include "kingpost/atom/work_list.hpp"
@@ -62,9 +64,13 @@ KINGPOST_COLD void copy_ragged(const std::byte* source, std::byte* destination,
   }
 }
 
+/// A Folding goes by value, or its callers would all keep it on the stack.
+template <class List>
+using Passed = std::conditional_t<std::is_same_v<List, Folding>, Folding, const List&>;
+
 /// Reduces bytes [offset, offset + bytes) of every source into every destination.
-template <class Reducer>
-KINGPOST_COLD void reduce_ragged(Reducer reducer, const WorkList& list, std::size_t offset,
+template <class Reducer, class PassedList>
+KINGPOST_COLD void reduce_ragged(Reducer reducer, PassedList list, std::size_t offset,
                                  std::uint32_t bytes) {
   const int sources = list.source_count;
   const int destinations = list.destination_count;

@@ -30,6 +30,7 @@ struct Reducer {
   Operator op;
 
   KINGPOST_INLINE explicit Reducer(Reduction reduction) : op{reduction} {}
+  KINGPOST_INLINE explicit Reducer(const Operator& given) : op(given) {}
 
   KINGPOST_INLINE static Total start(std::uint64_t word) {
     Total total;
@@ -107,6 +108,7 @@ struct Copier {
   static constexpr int element_bytes = 1;
   using Total = std::uint64_t;
 
+  Copier() = default;
   KINGPOST_INLINE explicit Copier(Reduction /*reduction*/) {}
   KINGPOST_INLINE static Total start(std::uint64_t word) { return word; }
   KINGPOST_INLINE static void add(Total& /*total*/, std::uint64_t /*word*/) {}

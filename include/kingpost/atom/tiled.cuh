@@ -64,6 +64,13 @@ class TiledAtom {
     mechanism_.drain();
   }
 
+  template <class Team, class Reducer>
+  KINGPOST_INLINE void run(const Team& team, const Reducer& reducer, const Folding& folding) {
+    mechanism_.begin();
+    reduce(team.thread() / warp_width, team.threads() / warp_width, reducer, folding);
+    mechanism_.drain();
+  }
+
  private:
   /// Tiles are dealt out across the transfers first, so that all peers' links are busy at once.
   /// Each round starts one transfer later, so that no warp is left with the empty ones.
@@ -102,8 +109,8 @@ class TiledAtom {
   }
 
   /// A batch is many rows of few sources, or few rows of many.
-  template <class Reducer>
-  KINGPOST_INLINE void reduce(int warp, int warps, const Reducer& reducer, const WorkList& list) {
+  template <class Reducer, class List>
+  KINGPOST_INLINE void reduce(int warp, int warps, const Reducer& reducer, const List& list) {
     constexpr int rows = Mechanism::batch_rows;
     if constexpr (!Reducer::reduces) {
       reduce_tiles<1, 8, false>(warp, warps, reducer, list);
@@ -119,9 +126,8 @@ class TiledAtom {
   }
 
   /// `Batches`: whether there can be more sources than slots.
-  template <int Slots, int Rows, bool Batches, class Reducer>
-  KINGPOST_INLINE void reduce_tiles(int warp, int warps, const Reducer& reducer,
-                                    const WorkList& list) {
+  template <int Slots, int Rows, bool Batches, class Reducer, class List>
+  KINGPOST_INLINE void reduce_tiles(int warp, int warps, const Reducer& reducer, const List& list) {
     constexpr std::size_t tile_bytes = row_offset(Rows);
     std::uint32_t addresses = 0;
     KINGPOST_NO_UNROLL
@@ -144,14 +150,13 @@ class TiledAtom {
           reduce_at_once<Slots, Rows>(reducer, list, offset, bytes);
         }
       } else {
-        reduce_ragged(reducer, list, offset, bytes);
+        reduce_ragged<Reducer, Passed<List>>(reducer, list, offset, bytes);
       }
     }
   }
 
-  template <int Slots, int Rows>
-  KINGPOST_INLINE auto fetch(const WorkList& list, int first, std::size_t offset,
-                             std::uint32_t bytes) {
+  template <int Slots, int Rows, class List>
+  KINGPOST_INLINE auto fetch(const List& list, int first, std::size_t offset, std::uint32_t bytes) {
     typename Mechanism::template Batch<Slots, Rows> batch(mechanism_, bytes);
     KINGPOST_UNROLL
     for (int slot = 0; slot < Slots; ++slot) {
@@ -163,9 +168,9 @@ class TiledAtom {
     return batch;
   }
 
-  template <int Slots, int Rows, class Reducer>
-  KINGPOST_INLINE void reduce_at_once(const Reducer& reducer, const WorkList& list,
-                                      std::size_t offset, std::uint32_t bytes) {
+  template <int Slots, int Rows, class Reducer, class List>
+  KINGPOST_INLINE void reduce_at_once(const Reducer& reducer, const List& list, std::size_t offset,
+                                      std::uint32_t bytes) {
     const int sources = list.source_count;
     const auto batch = fetch<Slots, Rows>(list, 0, offset, bytes);
     Vector results[Rows];
@@ -192,8 +197,8 @@ class TiledAtom {
     store(list, offset, bytes, results);
   }
 
-  template <int Slots, int Rows, class Reducer>
-  KINGPOST_INLINE void reduce_in_batches(const Reducer& reducer, const WorkList& list,
+  template <int Slots, int Rows, class Reducer, class List>
+  KINGPOST_INLINE void reduce_in_batches(const Reducer& reducer, const List& list,
                                          std::size_t offset, std::uint32_t bytes) {
     const int sources = list.source_count;
     typename Reducer::Total totals[Rows][2] = {};
@@ -219,8 +224,8 @@ class TiledAtom {
     store(list, offset, bytes, results);
   }
 
-  template <int Rows>
-  KINGPOST_INLINE static void store(const WorkList& list, std::size_t offset, std::uint32_t bytes,
+  template <int Rows, class List>
+  KINGPOST_INLINE static void store(const List& list, std::size_t offset, std::uint32_t bytes,
                                     const Vector (&results)[Rows]) {
     const int rows = lane_rows(bytes);
     KINGPOST_NO_UNROLL

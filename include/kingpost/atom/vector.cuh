@@ -15,10 +15,11 @@ inline constexpr std::uint32_t row_bytes = warp_width * vector_bytes;
 
 KINGPOST_INLINE constexpr std::size_t row_offset(int row) { return std::size_t{row_bytes} * row; }
 
+/// It is read anew each time, so that what depends on it is not kept in registers.
 KINGPOST_INLINE std::uint32_t lane_index() {
-  std::uint32_t thread = threadIdx.x;
-  compute_now(thread);
-  return thread % warp_width;
+  std::uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
 }
 
 /// This lane's vector in the first row of a tile. The other rows are constant offsets from it.

@@ -22,6 +22,7 @@ struct alignas(16) WordPair {
 #ifdef __CUDACC__
 
 #define KINGPOST_INLINE __device__ __forceinline__
+#define KINGPOST_ANYWHERE __host__ __device__
 #define KINGPOST_COLD __device__ __noinline__ inline
 #define KINGPOST_UNROLL _Pragma("unroll")
 #define KINGPOST_NO_UNROLL _Pragma("unroll 1")
@@ -115,6 +116,19 @@ KINGPOST_INLINE void store_word(std::byte* address, std::uint64_t value) {
   asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+/// Whether the accesses above reach `address`: not in shared memory, or on a thread's stack.
+KINGPOST_INLINE bool is_global(const void* address) { return __isGlobal(address) != 0; }
+
+/// An aligned value in any kind of memory.
+template <class Value>
+KINGPOST_INLINE Value load_value(const std::byte* address) {
+  return *reinterpret_cast<const Value*>(address);
+}
+template <class Value>
+KINGPOST_INLINE void store_value(std::byte* address, Value value) {
+  *reinterpret_cast<Value*>(address) = value;
+}
+
 /// Makes the compiler compute `value` here, in the shadow of a wait, and not where it is used.
 KINGPOST_INLINE void compute_now(std::uint32_t& value) { asm volatile("" : "+r"(value)); }
 KINGPOST_INLINE void compute_now(int& value) { asm volatile("" : "+r"(value)); }
@@ -154,6 +168,9 @@ KINGPOST_INLINE void await_previous_kernel() {
 #endif
 }
 
+/// A GPU has no rounding or flush mode.
+struct [[maybe_unused]] DefaultArithmetic {};
+
 // Arithmetic that no compiler flag can fuse, approximate or flush to zero.
 KINGPOST_INLINE float exact_add(float a, float b) {
   asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -167,6 +184,10 @@ KINGPOST_COLD float exact_divide(float a, float b) {
   asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+KINGPOST_INLINE float exact_square_root(float a) {
+  asm("sqrt.rn.f32 %0, %0;" : "+f"(a));
+  return a;
+}
 KINGPOST_INLINE double exact_add(double a, double b) { return __dadd_rn(a, b); }
 KINGPOST_INLINE double exact_multiply(double a, double b) { return __dmul_rn(a, b); }
 KINGPOST_COLD double exact_divide(double a, double b) { return __ddiv_rn(a, b); }
@@ -178,10 +199,17 @@ KINGPOST_COLD double exact_divide(double a, double b) { return __ddiv_rn(a, b); 
 
 #include <sched.h>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include <cfenv>
 #include <chrono>
+#include <cmath>
 #include <thread>
 
 #define KINGPOST_INLINE inline
+#define KINGPOST_ANYWHERE
 #define KINGPOST_COLD [[gnu::noinline]] inline
 #define KINGPOST_UNROLL
 #define KINGPOST_NO_UNROLL
@@ -239,14 +267,22 @@ inline std::uint64_t fetch_max(std::uint64_t* local, std::uint64_t value) {
   return old;
 }
 
-inline std::uint64_t load_word(const std::byte* address) {
-  std::uint64_t value = 0;
+inline bool is_global(const void* /*address*/) { return true; }
+
+template <class Value>
+Value load_value(const std::byte* address) {
+  Value value = {};
   std::memcpy(&value, address, sizeof value);
   return value;
 }
-inline void store_word(std::byte* address, std::uint64_t value) {
+template <class Value>
+void store_value(std::byte* address, Value value) {
   std::memcpy(address, &value, sizeof value);
 }
+inline std::uint64_t load_word(const std::byte* address) {
+  return load_value<std::uint64_t>(address);
+}
+inline void store_word(std::byte* address, std::uint64_t value) { store_value(address, value); }
 
 template <class T>
 void compute_now(T& /*value*/) {}
@@ -283,19 +319,58 @@ inline bool all_in_warp(bool vote) { return vote; }
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 
-// The library is built without fast-math or contraction, and resets the flush mode for each call.
+/// Rounds to nearest, keeps subnormals and traps on nothing, whatever the caller has set.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  DefaultArithmetic(DefaultArithmetic&&) = delete;
+  DefaultArithmetic& operator=(DefaultArithmetic&&) = delete;
+
+#ifdef __x86_64__
+  // A tenth of the cost of <cfenv>, which also saves the x87 unit's state.
+  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultArithmetic() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#else
+  DefaultArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_ = {};
+#endif
+};
+
+/// Hides a value from an optimiser that has been allowed to reorder arithmetic.
+template <class Real>
+Real sealed(Real value) {
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+  const volatile Real hidden = value;
+  return hidden;
+#else
+  return value;
+#endif
+}
+
+// They are exact while a DefaultArithmetic is alive.
 template <class Real>
 Real exact_add(Real a, Real b) {
-  return a + b;
+  return sealed(sealed(a) + sealed(b));
 }
 template <class Real>
 Real exact_multiply(Real a, Real b) {
-  return a * b;
+  return sealed(sealed(a) * sealed(b));
 }
 template <class Real>
 Real exact_divide(Real a, Real b) {
-  return a / b;
+  return sealed(sealed(a) / sealed(b));
 }
+inline float exact_square_root(float a) { return std::sqrt(a); }
 
 }  // namespace cpu_platform
 }  // namespace kingpost::detail

@@ -47,6 +47,8 @@ struct Fault {
   std::int64_t expected = 0;
   /// For a fault that comes before the rank's own header.
   Operation operation = Operation::exchange;
+  /// For a fault in a user's kernel. The epoch is then the channel's own, or 0 in a wait.
+  int channel = -1;
 };
 
 enum Presence : std::uint8_t { not_joined, present, closed, dead };

@@ -31,10 +31,23 @@ struct alignas(8) Signature {
   std::uint8_t root = 0;
   std::uint8_t max_blocks = 0;
   bool variable = false;
-  std::uint8_t unused = 0;
+  std::uint8_t shape_high = 0;
   /// ExposureBits. They travel here, but ranks may differ in them.
   std::uint8_t exposure = 0;
+
+  /// Fused and custom operations have no root. In its place they carry a digest of what else
+  /// their ranks must agree on.
+  KINGPOST_INLINE void set_shape(std::uint16_t digest) {
+    root = static_cast<std::uint8_t>(digest);
+    shape_high = static_cast<std::uint8_t>(digest >> 8);
+  }
+  [[nodiscard]] KINGPOST_INLINE int shape() const { return shape_high << 8 | root; }
 };
+
+KINGPOST_INLINE std::uint16_t shape_digest(std::uint64_t first, std::uint64_t second) {
+  constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+  return static_cast<std::uint16_t>((first * golden_ratio + second) * golden_ratio >> 48);
+}
 
 /// How a call runs. It depends only on what the ranks agree on, so they all hold the same.
 struct Plan {
@@ -67,6 +80,8 @@ struct Call {
   std::byte* output = nullptr;
   /// With equal counts, the size of a whole buffer or of one part.
   std::size_t bytes = 0;
+  /// What lies between one part and the next, and is left alone.
+  std::size_t gap_bytes = 0;
   /// A relayed collective cuts the buffer into shares of this size, one for each owner.
   std::size_t share_bytes = 0;
   Signature signature;

@@ -184,10 +184,7 @@ class Exchange {
   KINGPOST_INLINE void leave(bool succeeded) {
     constexpr std::uint64_t failure = std::uint64_t{1} << 32;
     bool poisons = leads() && !succeeded;
-    if (leads() && !succeeded) {
-      store_relaxed(workspace_.alarm(workspace_.rank, 0), 1);
-      store_relaxed(workspace_.alarm(workspace_.rank, 1), 1);
-    }
+    if (poisons) raise_own_alarm(workspace_);
     // Receiving links come first.
     if (!links_[0].receiving) return;
     if (leads() && team_.count() > 1) {

@@ -144,7 +144,7 @@ class Flow {
 
  private:
   [[nodiscard]] KINGPOST_INLINE Extent part(Layout layout, int peer) const {
-    return {layout == Layout::parts ? peer * call_.bytes : 0, call_.bytes};
+    return {layout == Layout::parts ? peer * (call_.bytes + call_.gap_bytes) : 0, call_.bytes};
   }
 
   [[nodiscard]] KINGPOST_INLINE Extent kept(Extent extent) const {

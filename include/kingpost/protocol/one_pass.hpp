@@ -62,7 +62,7 @@ class OnePass {
     await_previous_kernel();
     const std::uint64_t word = errand.source != nullptr ? load_word(errand.source) : 0;
     const Mailbox mailbox(workspace_,
-                          load_relaxed(&workspace_.local->tickets[block_.index()]) >> ticket_shift);
+                          load_relaxed(&workspace_.tickets[block_.index()]) >> ticket_shift);
     post(mailbox, errand.targets, errand.slots, word);
     if (call_.plan.admission == Admission::at_start) admit_next_kernel();
     const bool combined = combine<false>(mailbox, word);

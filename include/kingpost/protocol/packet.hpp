@@ -55,15 +55,32 @@ struct WordTile {
   }
 };
 
+/// How the words of a tile come from the input and go to the output. A fused operation has its own.
+struct PlainBuffers {
+  template <class Tile>
+  KINGPOST_INLINE static std::uint64_t load(const Call& call, Extent extent, const Tile& tile,
+                                            int row) {
+    return tile.load(call.input + extent.offset, row);
+  }
+
+  template <class Tile>
+  KINGPOST_INLINE static void store(const Call& call, Extent extent, const Tile& tile, int row,
+                                    std::uint64_t word) {
+    tile.store(call.output + extent.offset, row, word);
+  }
+};
+
 /// `Route` is a Flow or a ShortRoute. `Rows` is the tile of the steps that take one peer at a time.
 /// The steps that take all peers hold `Sources` times `CombinedRows` packets.
-template <class Route, int Rows, int Sources, int CombinedRows>
+template <class Route, int Rows, int Sources, int CombinedRows, class Buffers = PlainBuffers>
 class Packets {
  public:
-  KINGPOST_INLINE Packets(const Mailbox& mailbox, Crew crew, const Call& call, const Route& route)
+  KINGPOST_INLINE Packets(const Mailbox& mailbox, Crew crew, const Call& call, const Route& route,
+                          Buffers buffers = {})
       : mailbox_(mailbox),
         call_(call),
         route_(route),
+        buffers_(buffers),
         crew_(crew),
         longest_(static_cast<std::uint32_t>(route.longest())) {}
 
@@ -80,6 +97,12 @@ class Packets {
   [[nodiscard]] KINGPOST_INLINE bool receive(const Reducer& reducer) const {
     if ((Reducer::reduces || route_.is_relayed()) && !combine(reducer)) return false;
     return (Reducer::reduces && !route_.is_relayed()) || place();
+  }
+
+  /// Only the first hop of a relay. The other owners' shares are left in their packets.
+  template <class Reducer>
+  [[nodiscard]] KINGPOST_INLINE bool relay(const Reducer& reducer) const {
+    return combine(reducer);
   }
 
  private:
@@ -128,7 +151,7 @@ class Packets {
                             std::uint64_t (&words)[Tile::rows]) const {
     KINGPOST_UNROLL
     for (int row = 0; row < Tile::rows; ++row) {
-      words[row] = tile.load(call_.input + extent.offset, row);
+      words[row] = buffers_.load(call_, extent, tile, row);
     }
   }
 
@@ -137,7 +160,7 @@ class Packets {
                              const std::uint64_t (&words)[Tile::rows]) const {
     KINGPOST_UNROLL
     for (int row = 0; row < Tile::rows; ++row) {
-      if (row == 0 || tile.has(row)) tile.store(call_.output + extent.offset, row, words[row]);
+      if (row == 0 || tile.has(row)) buffers_.store(call_, extent, tile, row, words[row]);
     }
   }
 
@@ -288,41 +311,56 @@ class Packets {
   Mailbox mailbox_;
   const Call& call_;
   const Route& route_;
+  Buffers buffers_;
   Crew crew_;
   std::uint32_t longest_;
 };
 
 /// For any alignment and number of ranks.
-using GeneralPackets =
-    std::conditional_t<warp_width == 1, Packets<Flow, 8, 2, 8>, Packets<Flow, 2, 4, 1>>;
+template <class Buffers = PlainBuffers>
+using GeneralPackets = std::conditional_t<warp_width == 1, Packets<Flow, 8, 2, 8, Buffers>,
+                                          Packets<Flow, 2, 4, 1, Buffers>>;
 
-/// A whole call with equal counts that the host knows to travel as packets. Every thread of every
-/// block calls it, and learns whether its block succeeded.
-template <class PacketMode, class Reducer, class Route, class Team>
+/// For the herald's last threads, one for each peer. It never waits.
+template <class Team>
+KINGPOST_INLINE void send_fingerprints(const Session<Team>& session, const Team& block,
+                                       const Call& call, ModeBit mode) {
+  const Mailbox& mailbox = session.mailbox();
+  on_last_threads(block, session.is_herald() ? mailbox.size() : 0, [&](int peer) {
+    send_fingerprint(mailbox, peer, {call.signature_word, call.bytes});
+    if (peer == 0) store_relaxed(&mailbox.workspace().local->modes, mode);
+    return true;
+  });
+}
+
+/// The same threads then check the peers'. The result differs between threads.
+template <class Team>
+KINGPOST_INLINE bool await_fingerprints(const Session<Team>& session, const Team& block,
+                                        const Call& call) {
+  const Mailbox& mailbox = session.mailbox();
+  return on_last_threads(block, session.is_herald() ? mailbox.size() : 0, [&](int peer) {
+    Header header;
+    return await_header<false>(mailbox, peer, call.signature_word, call.bytes, header);
+  });
+}
+
+/// A whole call with equal counts that is known to travel as packets. Every thread of every block
+/// calls it, and learns whether its block succeeded.
+template <class PacketMode, class Route, class Team, class Reducer, class Buffers = PlainBuffers>
 KINGPOST_INLINE bool run_packets(const Workspace& workspace, const Call& call, const Route& route,
-                                 const Team& block) {
+                                 const Team& block, const Reducer& reducer, Buffers buffers = {}) {
   const Session session(workspace, block, arrive(workspace, block));
   session.admit_before_headers(call.plan);
 
   bool succeeded = session.is_open();
   if (succeeded) {
-    const Mailbox& mailbox = session.mailbox();
-    const int headers = session.is_herald() ? workspace.size : 0;
-    on_last_threads(block, headers, [&](int peer) {
-      send_fingerprint(mailbox, peer, {call.signature_word, call.bytes});
-      if (peer == 0) store_relaxed(&workspace.local->modes, packet_mode);
-      return true;
-    });
+    send_fingerprints(session, block, call, packet_mode);
     const std::uint64_t other_ticket = fetch_other_ticket(workspace, block);
-    const PacketMode packets(mailbox, Crew(block), call, route);
+    const PacketMode packets(session.mailbox(), Crew(block), call, route, buffers);
     packets.send();
-    succeeded =
-        session.is_alone(other_ticket) && on_last_threads(block, headers, [&](int peer) {
-          Header header;
-          return await_header<false>(mailbox, peer, call.signature_word, call.bytes, header);
-        });
+    succeeded = session.is_alone(other_ticket) && await_fingerprints(session, block, call);
     session.admit_after_headers(call.plan, succeeded);
-    succeeded = succeeded && packets.receive(Reducer(call.reduction));
+    succeeded = succeeded && packets.receive(reducer);
   }
   return session.leave(succeeded, call);
 }

@@ -31,13 +31,19 @@ KINGPOST_INLINE void poison(const Team& team, std::byte* buffer, std::size_t byt
   }
 }
 
+/// Makes this rank's later calls fail at once.
+KINGPOST_INLINE void raise_own_alarm(const Workspace& workspace) {
+  store_relaxed(workspace.alarm(workspace.rank, 0), 1);
+  store_relaxed(workspace.alarm(workspace.rank, 1), 1);
+}
+
 template <class Team>
 KINGPOST_INLINE void store_tickets(const Workspace& workspace, const Team& block,
                                    std::uint64_t ticket) {
   KINGPOST_NO_UNROLL
   for (int slot = block.index() + block.thread() * block.count(); slot < workspace.max_blocks;
        slot += block.threads() * block.count()) {
-    store_relaxed(&workspace.local->tickets[slot], ticket);
+    store_relaxed(&workspace.tickets[slot], ticket);
   }
 }
 
@@ -54,7 +60,7 @@ KINGPOST_INLINE bool outlast_other_blocks(const Workspace& workspace, std::uint6
   std::uint32_t polls = 0;
   for (int other = 0; other < count; ++other) {
     std::uint64_t ticket = 0;
-    while ((ticket = load_acquire(&workspace.local->tickets[other])) >> ticket_shift <= epoch &&
+    while ((ticket = load_acquire(&workspace.tickets[other])) >> ticket_shift <= epoch &&
            ((ticket & ticket_running) != 0 || clock_ns() - start_ns < limit_ns)) {
       pause(++polls);
     }
@@ -75,8 +81,7 @@ KINGPOST_COLD void leave_failed(const Workspace& workspace, Team block, std::uin
     for (int peer = 0; took_part && peer < workspace.size; ++peer) {
       store_relaxed(workspace.alarm(peer, epoch), 1);
     }
-    store_relaxed(workspace.alarm(workspace.rank, epoch), 1);
-    store_relaxed(workspace.alarm(workspace.rank, epoch + 1), 1);
+    raise_own_alarm(workspace);
     fence();
   }
   block.sync();
@@ -129,7 +134,7 @@ struct Arrival {
 
 template <class Team, class Load = void (*)()>
 KINGPOST_INLINE Arrival arrive(const Workspace& workspace, const Team& block, Load load = nullptr) {
-  std::uint64_t* ticket = &workspace.local->tickets[block.index()];
+  std::uint64_t* ticket = &workspace.tickets[block.index()];
   const std::uint64_t* even_alarm = workspace.alarm(workspace.rank, 0);
   const std::uint64_t* odd_alarm = workspace.alarm(workspace.rank, 1);
   compute_now(ticket);
@@ -148,9 +153,8 @@ inline constexpr std::uint64_t no_ticket = ~std::uint64_t{0};
 template <class Team>
 KINGPOST_INLINE std::uint64_t fetch_other_ticket(const Workspace& workspace, const Team& block) {
   const int slot = block.threads() - 1 - block.thread();
-  return is_herald(block) && slot < workspace.max_blocks
-             ? load_relaxed(&workspace.local->tickets[slot])
-             : no_ticket;
+  return is_herald(block) && slot < workspace.max_blocks ? load_relaxed(&workspace.tickets[slot])
+                                                         : no_ticket;
 }
 
 /// Every thread of every block makes one, and calls `leave`.

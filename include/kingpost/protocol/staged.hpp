@@ -17,10 +17,11 @@
 namespace kingpost::detail {
 
 /// Runs the steps of a plan that has been drawn up. `check(peer)` reads a peer's header, and is
-/// called after the first chunks have gone out.
-template <class Team, class Atom, class Reducer, class Check>
+/// called after the first chunks have gone out. `Steps` is a StagingPlan, or a fused operation's
+/// like of one, whose `list` is whatever its atom takes.
+template <class Team, class Atom, class Reducer, class Steps, class Check>
 KINGPOST_INLINE bool run_staged(const Mailbox& mailbox, const Team& team, Atom& atom,
-                                const Reducer& reducer, const Plan& plan, StagingPlan& staging,
+                                const Reducer& reducer, const Plan& plan, Steps& staging,
                                 bool ready, Check check) {
   const Workspace& workspace = mailbox.workspace();
   staging.start(team, workspace.size, mailbox.half_offset());

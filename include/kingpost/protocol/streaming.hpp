@@ -18,27 +18,30 @@
 
 namespace kingpost::detail {
 
-/// What a block keeps in shared memory.
-struct StreamingScratch {
+/// What a block keeps in shared memory, if it is split into at most `Teams` teams.
+template <int Teams>
+struct ScratchForTeams {
   PairTable table;
   Header headers[max_ranks];
   PeerBuffers peers[max_ranks];
   std::uint64_t learned_bytes[max_ranks];
   Blanks blanks[max_ranks];
-  StagingPlan teams[warp_width == 1 ? 1 : team_limit];
+  StagingPlan teams[Teams];
 };
+using StreamingScratch = ScratchForTeams<warp_width == 1 ? 1 : team_limit>;
 
-template <class Reducer, class Team, class Atom>
+template <class Reducer, class Team, class Atom, class Scratch>
 class Streaming {
  public:
   KINGPOST_INLINE Streaming(const Workspace& workspace, const Call& call,
                             const VariableCounts& lists, const std::int64_t* embedded_counts,
-                            const Team& block, Atom& atom, StreamingScratch& scratch)
+                            const Team& block, const Reducer& reducer, Atom& atom, Scratch& scratch)
       : workspace_(workspace),
         call_(call),
         lists_(lists),
         embedded_counts_(embedded_counts),
         block_(block),
+        reducer_(reducer),
         atom_(atom),
         scratch_(scratch) {}
 
@@ -157,7 +160,7 @@ class Streaming {
     }
     if (modes.use(staged_mode)) return move_staged(session, open);
     if (!modes.use(direct_mode)) return true;
-    atom_.run(block_, Reducer(call_.reduction), scratch_.teams[0].list);
+    atom_.run(block_, reducer_, scratch_.teams[0].list);
     return finish_direct(mailbox, block_, modes.pushes);
   }
 
@@ -218,16 +221,16 @@ class Streaming {
 
   [[nodiscard]] KINGPOST_INLINE bool move_packets(const Session<Team>& session, Modes modes) const {
     const Flow flow = planned_flow().over(table(), 0, modes.packet_limit_bytes);
-    const GeneralPackets packets(session.mailbox(), Crew(block_), call_, flow);
+    const GeneralPackets<> packets(session.mailbox(), Crew(block_), call_, flow);
     packets.send();
     return on_last_threads(block_, workspace_.size,
                            [&](int peer) { return check_header(session, peer); }) &&
-           packets.receive(Reducer(call_.reduction));
+           packets.receive(reducer_);
   }
 
   KINGPOST_INLINE bool move_staged(const Session<Team>& session, bool open) {
     const auto team = staging_team();
-    return run_staged(session.mailbox(), team, atom_, Reducer(call_.reduction), call_.plan,
+    return run_staged(session.mailbox(), team, atom_, reducer_, call_.plan,
                       scratch_.teams[team.part()], open,
                       [&](int peer) { return check_header(session, peer); });
   }
@@ -237,8 +240,9 @@ class Streaming {
   const VariableCounts& lists_;
   const std::int64_t* embedded_counts_;
   Team block_;
+  Reducer reducer_;
   Atom& atom_;
-  StreamingScratch& scratch_;
+  Scratch& scratch_;
 };
 
 }  // namespace kingpost::detail

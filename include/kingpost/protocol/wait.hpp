@@ -30,6 +30,11 @@ KINGPOST_INLINE RankSet absent_ranks(const Mailbox& mailbox, RankSet known = {})
   return known;
 }
 
+/// Whether `epoch` is comparable with the board's.
+KINGPOST_INLINE bool is_host_collective(const Workspace& workspace, std::uint64_t epoch) {
+  return epoch != 0 && workspace.channel < 0;
+}
+
 /// Puts this rank's first fault on the board and halts the communicator. When it returns, on any
 /// thread, a fault is there for the host to find.
 KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
@@ -42,6 +47,7 @@ KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
   }
   BoardEntry& entry = workspace.board->entries[workspace.rank];
   entry.fault = fault;
+  entry.fault.channel = workspace.channel;
   const Mailbox mailbox(workspace, fault.epoch);
   RankSet arrived;
   KINGPOST_NO_UNROLL
@@ -51,7 +57,8 @@ KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
   entry.arrived = arrived;
   store_release(&entry.faulted, 1);
   // A call that is merely wrong does not stop slower ranks from finishing the one before it.
-  if (fault.epoch != 0 && fault.kind != FaultKind::timeout && fault.kind != FaultKind::concurrent) {
+  if (is_host_collective(workspace, fault.epoch) && fault.kind != FaultKind::timeout &&
+      fault.kind != FaultKind::concurrent) {
     store_release(&workspace.board->halted_from_epoch, fault.epoch);
   } else {
     store_release(&workspace.board->halted, 1);
@@ -59,13 +66,13 @@ KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
   store_release(&workspace.local->reporting, 3);
 }
 
-/// Whether a collective of this epoch, or with epoch 0 a send or receive, must give up.
+/// Whether a collective of this epoch, or with epoch 0 any other wait, must give up.
 KINGPOST_INLINE bool is_halted(const Workspace& workspace, std::uint64_t epoch) {
   const Board& board = *workspace.board;
   if (load_acquire(&board.halted) != 0) return true;
   const std::uint64_t from = load_acquire(&board.halted_from_epoch);
   if (from == 0) return false;
-  if (epoch == 0 || epoch >= from) return true;
+  if (!is_host_collective(workspace, epoch) || epoch >= from) return true;
   // A fault in a later collective may have overwritten the word.
   KINGPOST_NO_UNROLL
   for (int peer = 0; peer < workspace.size; ++peer) {

@@ -55,6 +55,8 @@ struct Workspace {
   /// Rank r's region starts at `base + r * stride_bytes`.
   std::byte* base = nullptr;
   LocalState* local = nullptr;
+  /// Those of `local`, or a channel's own.
+  std::uint64_t* tickets = nullptr;
   std::uint32_t stride_bytes = 0;
   std::uint32_t half_bytes = 0;
   int rank = 0;
@@ -75,6 +77,8 @@ struct Workspace {
   std::uint32_t ring_chunk_bytes = 0;
   int rings = 0;
 
+  /// The channel whose in-kernel collectives use this workspace, or -1 for the host's calls.
+  int channel = -1;
   Board* board = nullptr;
   std::uint64_t timeout_ns = 0;
   /// On the CPU, called during long waits.

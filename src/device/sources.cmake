@@ -1,1 +1,0 @@
-# Channels for kernels, and the fused operations.

@@ -1,0 +1,107 @@
+// The GPU's atom for the fused norm's staged steps.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "fused/row_part.cuh"
+#include "fused/row_steps.hpp"
+#include "kingpost/atom/registers.cuh"
+
+namespace kingpost::detail {
+
+/// The aligned one relays, or has two ranks.
+template <class Format, int Held, bool Aligned>
+class NormAtom {
+ public:
+  KINGPOST_INLINE NormAtom(const Workspace& workspace, const Call& call, const NormCall& norm,
+                           SharedSums::Storage& storage)
+      : workspace_(workspace), call_(call), norm_(norm), storage_(storage) {}
+
+  template <class Reducer>
+  KINGPOST_INLINE void run(const WarpsTeam& team, const Reducer& reducer,
+                           const RowWork& work) const {
+    RegisterAtom(nullptr).run(team, reducer, work.moves);
+
+    std::uint32_t warp = team.thread() / warp_width;
+    // Otherwise all that follows from it is hoisted out of the steps' loop, and spills.
+    compute_now(warp);
+    const RowShape& shape = norm_.shape;
+    const std::uint32_t slot = warp / shape.warps;
+    if (slot >= smaller(shape.slots, work.rows)) return;
+    Part part(call_, norm_, warp % shape.warps);
+    part.load_constants();
+    SharedSums sums(storage_, team.part() * shape.slots + slot,
+                    threadIdx.x / warp_width - warp % shape.warps, shape.warps);
+    KINGPOST_NO_UNROLL
+    for (std::uint32_t row = slot; row < work.rows; row += shape.slots) {
+      part.normalize(
+          work.first_row + row,
+          [&](Pieces& pieces) {
+            fetch(part, work, row, pieces);
+            return true;
+          },
+          sums);
+    }
+  }
+
+ private:
+  using Part = RowPart<Format, 2, Held, Aligned>;
+  using Pieces = typename Part::Pieces;
+
+  /// The sums of a row of the chunk.
+  KINGPOST_INLINE void fetch(const Part& part, const RowWork& work, std::uint32_t row,
+                             Pieces& sums) const {
+    const std::uint32_t row_offset = row * norm_.row_bytes;
+    if (call_.plan.relayed) {
+      KINGPOST_UNROLL
+      for (int piece = 0; piece < Held; ++piece) {
+        const std::uint32_t offset = row_offset + part.column() + piece * Part::stride_bytes;
+        const std::uint32_t owner = norm_.share.divide(offset);
+        part.load(workspace_.at<std::byte>(static_cast<int>(owner),
+                                           work.cell_offset + offset - owner * norm_.share.bytes()),
+                  piece, sums[piece]);
+      }
+      return;
+    }
+    const auto summer = Part::summer();
+    const std::byte* const own = call_.input + std::size_t{work.first_row + row} * norm_.row_bytes;
+    const auto row_of = [&](int peer) {
+      return workspace_.at<const std::byte>(peer, work.cell_offset + row_offset);
+    };
+    if constexpr (Aligned) {
+      Pieces theirs;
+      part.load_row(own, sums);
+      part.load_row(row_of(1 - workspace_.rank), theirs);
+      KINGPOST_UNROLL
+      for (int piece = 0; piece < Held; ++piece) {
+        KINGPOST_UNROLL
+        for (int word = 0; word < 2; ++word)
+          sums[piece][word] = summer.add_two(sums[piece][word], theirs[piece][word]);
+      }
+    } else {
+      KINGPOST_UNROLL
+      for (int piece = 0; piece < Held; ++piece) {
+        typename Part::Summer::Total low = {};
+        typename Part::Summer::Total high = {};
+        KINGPOST_NO_UNROLL
+        for (int peer = 0; peer < workspace_.size; ++peer) {
+          part.load((peer == workspace_.rank ? own : row_of(peer)) + part.column() +
+                        piece * Part::stride_bytes,
+                    piece, sums[piece]);
+          fold(summer, peer == 0, low, sums[piece][0]);
+          fold(summer, peer == 0, high, sums[piece][1]);
+        }
+        sums[piece][0] = summer.finish(low);
+        sums[piece][1] = summer.finish(high);
+      }
+    }
+  }
+
+  const Workspace& workspace_;
+  const Call& call_;
+  const NormCall& norm_;
+  SharedSums::Storage& storage_;
+};
+
+}  // namespace kingpost::detail

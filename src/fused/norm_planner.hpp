@@ -1,0 +1,14 @@
+// Picks the mode and the grid of a fused norm, and how warps divide its rows.
+#pragma once
+
+#include "communicator/engine.hpp"
+#include "fused/work.hpp"
+
+namespace kingpost::detail {
+
+/// Completes `work`, whose buffers, rows and signature are set. The mode, and in the staged mode
+/// the teams and chunks, depend only on what the ranks agree on. Throws std::invalid_argument if
+/// the workspace cannot hold a row.
+void plan_norm(const Engine& engine, NormWork& work);
+
+}  // namespace kingpost::detail

@@ -1,0 +1,20 @@
+// What the host hands to a back end for a fused operation.
+#pragma once
+
+#include "communicator/backend.hpp"
+#include "fused/interleave.hpp"
+#include "fused/norm_call.hpp"
+
+namespace kingpost::detail {
+
+struct InterleavedWork : CollectiveWork {
+  Interleave interleave;
+};
+
+struct NormWork : CollectiveWork {
+  NormCall norm;
+  /// Whether every buffer and row starts on a whole piece.
+  bool is_aligned = false;
+};
+
+}  // namespace kingpost::detail
