@@ -52,7 +52,7 @@ __global__ void bare_all_reduce(Inbox* inboxes, int rank, const std::byte* input
   }
   if (admission == Admission::after_headers) admit_next_kernel();
 
-  const Reducer<BFloat16, ScaledSum> reducer({});
+  const Reducer<BFloat16, ScaledSum> reducer(detail::Reduction{});
   Reducer<BFloat16, ScaledSum>::Total total = {};
   KINGPOST_UNROLL
   for (int peer = 0; peer < Ranks; ++peer) {
