@@ -166,6 +166,8 @@ const char* Settings::first_difference(const Settings& other) const {
   return nullptr;
 }
 
+std::string table_setting() { return std::string(variable("KINGPOST_TABLE")); }
+
 LaunchedRank read_launcher() {
   for (const Launcher& launcher : launchers) {
     if (variable(launcher.rank).empty() || variable(launcher.size).empty()) continue;

@@ -41,6 +41,9 @@ struct Settings {
   [[nodiscard]] const char* first_difference(const Settings& other) const;
 };
 
+/// The value of KINGPOST_TABLE.
+std::string table_setting();
+
 /// What a launcher tells each process.
 struct LaunchedRank {
   int rank;

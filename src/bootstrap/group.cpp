@@ -22,6 +22,10 @@ std::optional<int> find_dead(const Page& page) {
 
 }  // namespace
 
+std::uint64_t timeout_ns(const Options& options) {
+  return static_cast<std::uint64_t>(std::min(options.timeout.count(), 1e9) * 1e9);
+}
+
 std::string random_token() {
   std::array<std::uint8_t, 32> digits = {};
   if (getrandom(digits.data(), digits.size(), 0) < 0) throw_system_error("get random bytes");
@@ -46,7 +50,7 @@ Group::Group(const Invitation& invitation, Options options)
   page.size = size_;
   page.name.assign(options_.name);
   page.token.assign(random_token());
-  page.timeout_ns = static_cast<std::uint64_t>(std::min(options_.timeout.count(), 1e9) * 1e9);
+  page.timeout_ns = timeout_ns(options_);
   store_release(&page.version, wire_version);
   enter(segment);
   try {

@@ -110,6 +110,9 @@ class Group {
   mutable std::mutex verdict_mutex_;
 };
 
+/// The timeout as waits count it. It is at most about 30 years.
+std::uint64_t timeout_ns(const Options& options);
+
 /// 32 random hexadecimal digits.
 std::string random_token();
 

@@ -28,8 +28,20 @@ struct Region {
   [[nodiscard]] std::byte* of(int rank) const { return base.get() + rank * stride_bytes; }
 };
 
-/// How bytes get from one rank to another. It selects the tuning table.
+/// How bytes get from one rank to another.
 enum class Topology : std::uint8_t { cpu, shared_gpu, peer_gpus, host_memory };
+
+/// With the topology, this selects the tuning table.
+struct GpuModel {
+  /// Whether NVLink joins every two of the GPUs.
+  bool nvlink = false;
+  /// The lowest major compute capability.
+  int generation = 0;
+  FixedText<96> name = {};
+};
+
+// See tuning.hpp.
+struct Table;
 
 /// All ranks get the same.
 struct Machine {
@@ -40,6 +52,9 @@ struct Machine {
   int teams = 1;
   /// Regions and local memory come in multiples of this.
   std::size_t granule_bytes = 0;
+  GpuModel gpus = {};
+  /// The engine chooses and owns it.
+  const Table* table = nullptr;
 };
 
 /// The loops of a packet kernel. All but `general` take a ShortRoute.

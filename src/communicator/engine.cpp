@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "communicator/layout.hpp"
+#include "tables/choice.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -94,25 +95,27 @@ void Engine::set_up(std::optional<Device> device, const Rigging& rigging) {
       agree(group_, {device_.is_cuda(), options.max_blocks ? *options.max_blocks : unset,
                      options.workspace_bytes.value_or(unset), Settings::from_environment()});
   machine_ = backend_->survey(terms.settings);
-  const std::size_t blocks =
-      terms.max_blocks != unset ? terms.max_blocks : default_max_blocks(machine_.topology);
-  workspace_ = lay_out(
-      machine_, ranks, static_cast<int>(std::min<std::size_t>(blocks, machine_.block_capacity)),
-      terms.workspace_bytes != unset ? terms.workspace_bytes
-                                     : default_workspace_bytes(machine_.topology, ranks));
+  take_table();
+  const std::size_t blocks = terms.max_blocks != unset ? terms.max_blocks : table_.max_blocks;
+  workspace_ = lay_out(machine_, ranks,
+                       static_cast<int>(std::min<std::size_t>(blocks, machine_.block_capacity)),
+                       terms.workspace_bytes != unset ? terms.workspace_bytes
+                                                      : default_workspace_bytes(table_, ranks));
 
   RankSet lost;
   for (const auto& [from, to] : rigging.dropped_writes) {
     if (from == rank) lost.add(to);
   }
+  const Topology surveyed = machine_.topology;
   region_ = backend_->share_workspace(workspace_.stride_bytes, machine_, lost);
+  if (machine_.topology != surveyed) take_table();
   local_ = backend_->allocate_local(local_bytes(machine_, ranks));
   workspace_.base = region_.base.get();
   workspace_.local = reinterpret_cast<LocalState*>(local_.get());
   workspace_.tickets = workspace_.local->tickets;
   workspace_.rank = rank;
   workspace_.flag_mask = (1U << rigging.flag_bits) - 1;
-  workspace_.timeout_ns = static_cast<std::uint64_t>(std::min(options.timeout.count(), 1e9) * 1e9);
+  workspace_.timeout_ns = timeout_ns(options);
   backend_->attach(workspace_);
 
   const std::vector<std::uint64_t> tickets(block_limit, rigging.first_epoch << ticket_shift);
@@ -121,8 +124,13 @@ void Engine::set_up(std::optional<Device> device, const Rigging& rigging) {
       group_, *backend_, device_,
       std::shared_ptr<std::uint64_t>(local_,
                                      reinterpret_cast<std::uint64_t*>(workspace_.local + 1)));
-  use_settings(terms.settings);
+  use_plans(terms.settings, table_);
   check_links();
+}
+
+void Engine::take_table() {
+  table_ = choose_table(table_setting(), machine_, group_.size());
+  agree_on_table(group_, table_);
 }
 
 /// Some systems report peer access and then lose the writes, which would show only as a timeout.
@@ -151,12 +159,12 @@ void Engine::check_links() {
   }
 }
 
-void Engine::use_settings(const Settings& settings) {
+void Engine::use_plans(const Settings& settings, Table table) {
   std::vector<AtomKind> atoms = backend_->atoms();
   const AtomKind first = atoms.front();
   // One setting serves a program that has communicators of both kinds.
   const bool forced = settings.atom && runs_on_gpu(*settings.atom) == device_.is_cuda();
-  const std::vector<AtomKind> tuned = tuned_atoms(machine_.topology);
+  const std::vector<AtomKind> tuned = tuned_atoms(table);
   std::erase_if(atoms, [&](AtomKind atom) {
     return forced ? atom != settings.atom
                   : atom != first && std::ranges::find(tuned, atom) == tuned.end();
@@ -166,6 +174,8 @@ void Engine::use_settings(const Settings& settings) {
            "\" with this build; try \"", name_of(first), "\"");
   }
   for (const AtomKind atom : atoms) backend_->prepare(atom);
+  planning_table_ = std::move(table);
+  machine_.table = &planning_table_;
   planner_ = std::make_unique<Planner>(machine_, workspace_, settings, std::move(atoms));
 }
 

@@ -28,6 +28,8 @@ class Engine {
   [[nodiscard]] const Planner& planner() const { return *planner_; }
   [[nodiscard]] const Workspace& workspace() const { return workspace_; }
   [[nodiscard]] const Machine& machine() const { return machine_; }
+  /// The one that the ranks agreed on at set-up.
+  [[nodiscard]] const Table& table() const { return table_; }
   [[nodiscard]] const Region& region() const { return region_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::size_t workspace_bytes() const;
@@ -48,15 +50,19 @@ class Engine {
   }
 
   /// Throws std::invalid_argument for an atom that this machine lacks.
-  void use_settings(const Settings& settings);
+  void use_plans(const Settings& settings, Table table);
 
  private:
   void set_up(std::optional<Device> device, const Rigging& rigging);
+  void take_table();
   void check_links();
 
   Group group_;
   Device device_ = Device::cpu();
   Machine machine_;
+  Table table_;
+  /// The same, unless a plan is forced.
+  Table planning_table_;
   Region region_;
   std::shared_ptr<std::byte> local_;
   Workspace workspace_;

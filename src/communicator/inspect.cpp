@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "communicator/rank.hpp"
+#include "tables/choice.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -10,13 +11,15 @@ namespace kingpost::detail {
 void force_plan(Communicator& communicator, std::string_view text) {
   Settings settings = Settings::from_environment();
   const std::optional<AtomKind> ambient = std::exchange(settings.atom, std::nullopt);
-  settings.apply(text);
+  const Rank::Use engine(Access::rank(communicator));
+  Table table = engine->table();
+  settings.apply(apply_table_items(text, engine->machine(), engine->group().size(), table));
   if (settings.atom && runs_on_gpu(*settings.atom) != communicator.device().is_cuda()) {
     refuse("atom: ", communicator.device().to_string(), " cannot run \"", name_of(*settings.atom),
            "\"");
   }
   if (!settings.atom) settings.atom = ambient;
-  Rank::Use(Access::rank(communicator))->use_settings(settings);
+  engine->use_plans(settings, std::move(table));
 }
 
 std::vector<std::string> available_atoms(const Communicator& communicator) {

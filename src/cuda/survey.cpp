@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "cuda/memory.hpp"
+#include "tables/nvlink.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -23,27 +27,76 @@ struct Card {
   Uuid uuid;
   int multiprocessors;
   std::size_t granule_bytes;
+  GpuModel model;
+  FixedText<32> bus_id;
 };
+
+Card card_of(const Gpu& gpu) {
+  cudaDeviceProp properties = {};
+  check(cudaGetDeviceProperties(&properties, gpu.ordinal), "query a GPU");
+  Card card = {uuid_of(gpu.ordinal),
+               properties.multiProcessorCount,
+               allocation_granule(gpu),
+               {.generation = properties.major},
+               {}};
+  card.model.name.assign(properties.name);
+  auto& bus_id = card.bus_id.characters;
+  check(cudaDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()), gpu.ordinal),
+        "query a GPU");
+  return card;
+}
+
+/// The number of another GPU, if this process can see it.
+std::optional<int> find_peer(const Gpu& gpu, const Uuid& peer) {
+  for (int ordinal = 0; ordinal < gpu_count(); ++ordinal) {
+    if (ordinal != gpu.ordinal && uuid_of(ordinal) == peer) return ordinal;
+  }
+  return std::nullopt;
+}
 
 /// A GPU that this process cannot see gets the benefit of the doubt: mapping its memory will tell.
 bool may_reach(const Gpu& gpu, const Uuid& peer) {
-  for (int ordinal = 0; ordinal < gpu_count(); ++ordinal) {
-    if (ordinal == gpu.ordinal || uuid_of(ordinal) != peer) continue;
-    int reaches = 0;
-    check(cudaDeviceCanAccessPeer(&reaches, gpu.ordinal, ordinal), "query peer access");
-    return reaches != 0;
+  int reaches = 1;
+  if (const auto ordinal = find_peer(gpu, peer)) {
+    check(cudaDeviceCanAccessPeer(&reaches, gpu.ordinal, *ordinal), "query peer access");
   }
-  return true;
+  return reaches != 0;
+}
+
+bool has_nvlink(const Gpu& gpu, const Card& own, const std::vector<Card>& cards) {
+  std::vector<std::string> peers;
+  for (const Card& card : cards) {
+    if (card.uuid != own.uuid) peers.push_back(card.bus_id.get());
+  }
+  if (const auto answer = has_nvlink_to_all(own.bus_id.get(), peers)) return *answer;
+  // Without NVML, the sign of NVLink is that it carries every atomic operation.
+  return std::ranges::all_of(cards, [&](const Card& card) {
+    int atomics = card.uuid == own.uuid ? 1 : 0;
+    if (const auto ordinal = find_peer(gpu, card.uuid)) {
+      check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, gpu.ordinal,
+                                      *ordinal),
+            "query peer access");
+    }
+    return atomics != 0;
+  });
+}
+
+GpuModel common_model(const std::vector<Card>& cards) {
+  GpuModel model = cards[0].model;
+  for (const Card& card : cards) {
+    model.generation = std::min(model.generation, card.model.generation);
+    if (card.model.name.get() != model.name.get()) model.name.assign("mixed GPUs");
+  }
+  return model;
 }
 
 }  // namespace
 
 Survey survey_gpus(Group& group, const Gpu& gpu, const Settings& settings) {
-  const Card own = {uuid_of(gpu.ordinal), gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                    allocation_granule(gpu)};
+  const Card own = card_of(gpu);
   const std::vector<Card> cards = group.all_gather("set-up", own);
 
-  Survey survey = {{Topology::shared_gpu, block_limit, team_limit, 0}, false};
+  Survey survey = {{Topology::shared_gpu, block_limit, team_limit, 0, common_model(cards)}, false};
   bool can_map =
       !settings.host_memory &&
       gpu.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0;
@@ -62,8 +115,12 @@ Survey survey_gpus(Group& group, const Gpu& gpu, const Settings& settings) {
           group.page().members[rank].process == group.page().members[group.rank()].process;
     }
   }
-  if (std::ranges::count(group.all_gather("set-up", can_map ? 1 : 0), 0) != 0) {
-    survey.machine.topology = Topology::host_memory;
+  const auto on_all_ranks = [&](bool holds) {
+    return std::ranges::count(group.all_gather("set-up", holds ? 1 : 0), 0) == 0;
+  };
+  if (!on_all_ranks(can_map)) survey.machine.topology = Topology::host_memory;
+  if (survey.machine.topology == Topology::peer_gpus) {
+    survey.machine.gpus.nvlink = on_all_ranks(has_nvlink(gpu, own, cards));
   }
   return survey;
 }

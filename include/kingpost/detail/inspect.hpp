@@ -18,6 +18,7 @@ namespace kingpost::detail {
 ///   mode=packet|staged|direct   hops=1|2   direction=push|pull   dependent_launch=0|1|early
 ///   atom=registers|cp_async|bulk (GPU)     atom=baseline|avx2|avx512 (CPU)
 ///   blocks=N  threads=N  teams=N  chunk_bytes=N  spread_rows=0|1
+///   table=NAME, as in KINGPOST_TABLE       table.COLUMN=VALUE, for every row
 ///   guards=0: the shortest GPU all-reduces lose their headers and deadlines, and can hang
 ///
 /// A forced mode applies where it can: packets up to `packet_capacity_bytes`, direct on windows.
