@@ -28,3 +28,11 @@ if(MPI_CXX_FOUND)
   target_link_libraries(kingpost-bench-mpi PRIVATE MPI::MPI_CXX)
   set_target_properties(kingpost-bench-mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
+
+if(KINGPOST_HAS_CUDA)
+  kingpost_bench_executable(kingpost-bench-fused
+    fused/atom_suite.cu fused/layout_suite.cpp fused/main.cpp fused/norm_kernel.cu
+    fused/norm_suite.cpp fused/ranks.cpp nccl_api.cpp nccl_endpoint.cpp)
+  target_include_directories(kingpost-bench-fused PRIVATE .)
+  target_link_libraries(kingpost-bench-fused PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()

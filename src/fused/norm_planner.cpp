@@ -41,7 +41,7 @@ class NormPlanner {
   NormPlanner(const Engine& engine, NormWork& work)
       : workspace_(engine.workspace()),
         settings_(engine.planner().settings()),
-        tuning_(find_tuning(engine.machine().topology, collectives::all_reduce, workspace_.size)),
+        tuning_(find_tuning(engine.machine(), collectives::all_reduce, workspace_.size)),
         on_gpu_(engine.device().is_cuda()),
         work_(work),
         call_(work.call),

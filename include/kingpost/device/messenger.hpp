@@ -26,6 +26,14 @@ KINGPOST_COLD device::Status failure_status(const Workspace& workspace) {
   }
 }
 
+/// Says in one line what overload resolution would say in many.
+template <class T, class Source>
+KINGPOST_INLINE const T* same_type(const Source* from) {
+  static_assert(std::is_same_v<const T, const Source>,
+                "kingpost: from and to must have the same element type");
+  return reinterpret_cast<const T*>(from);
+}
+
 /// The part of a Port that deals with one peer at a time. A peer may be this rank.
 ///
 /// For each channel and peer, one team at a time may signal, and one at a time may wait.
@@ -61,18 +69,17 @@ class Messenger : public device::Mover<Team, Atom> {
   }
 
   /// Writes a count of elements, or a Tile, to `peer`. It may read them after a later signal.
-  template <class T, class Shape>
-  KINGPOST_INLINE Status put(int peer, WindowPointer<T> to, const T* from, const Shape& shape) {
+  template <class T, class Source, class Shape>
+  KINGPOST_INLINE Status put(int peer, WindowPointer<T> to, const Source* from, Shape shape) {
     T* const remote = reach(peer, to, destination_span(shape));
-    return remote == nullptr ? this->status() : this->copy(remote, from, shape);
+    return remote == nullptr ? this->status() : this->copy(remote, same_type<T>(from), shape);
   }
 
   /// Reads them from `peer`, which must have signalled that they are ready.
   template <class T, class Source, class Shape>
-    requires std::is_same_v<const T, const Source>
-  KINGPOST_INLINE Status get(int peer, T* to, WindowPointer<Source> from, const Shape& shape) {
-    const T* const remote = reach(peer, from, source_span(shape));
-    return remote == nullptr ? this->status() : this->copy(to, remote, shape);
+  KINGPOST_INLINE Status get(int peer, T* to, WindowPointer<Source> from, Shape shape) {
+    const Source* const remote = reach(peer, from, source_span(shape));
+    return remote == nullptr ? this->status() : this->copy(to, same_type<T>(remote), shape);
   }
 
   /// to = op over every rank's share of `from`, in rank order.
@@ -97,8 +104,8 @@ class Messenger : public device::Mover<Team, Atom> {
     return this->status();
   }
 
-  template <class T>
-  KINGPOST_INLINE Status put_signal(int peer, int channel, WindowPointer<T> to, const T* from,
+  template <class T, class Source>
+  KINGPOST_INLINE Status put_signal(int peer, int channel, WindowPointer<T> to, const Source* from,
                                     std::size_t count) {
     if (admits(peer, channel)) put(peer, to, from, count);
     return signal(peer, channel);
@@ -106,8 +113,8 @@ class Messenger : public device::Mover<Team, Atom> {
 
   /// Sends a tile, whose arrival is `peer`'s next signal on the channel. It does not wait for the
   /// peer, and `from` may be reused when it returns.
-  template <class T>
-  KINGPOST_INLINE Status start(int peer, int channel, WindowPointer<T> to, const T* from,
+  template <class T, class Source>
+  KINGPOST_INLINE Status start(int peer, int channel, WindowPointer<T> to, const Source* from,
                                const Tile& tile) {
     if (admits(peer, channel)) put(peer, to, from, tile);
     return signal(peer, channel);

@@ -106,10 +106,10 @@ class Mover {
     if (!require(sources >= 1 && sources <= 0xffff, Status::bad_argument)) return status_;
     // The list itself may have been written by other threads.
     team_.sync();
+    const detail::AddressList list = {reinterpret_cast<const std::byte* const*>(from), 0};
     bool global = true;
-    for (int i = 0; i < sources; ++i) global = global && detail::is_global(from[i]);
-    return fold(to, {reinterpret_cast<const std::byte* const*>(from), 0}, global, sources, count,
-                op);
+    for (int i = 0; i < sources; ++i) global = global && detail::is_global(list[i]);
+    return fold(to, list, global, sources, count, op);
   }
 
  protected:
@@ -126,7 +126,7 @@ class Mover {
   KINGPOST_INLINE Status fold(T* to, detail::AddressList from, bool global, int sources,
                               std::size_t count, const Operator& op) {
     if (!require(count < detail::element_limit, Status::out_of_range)) return status_;
-    const detail::DefaultArithmetic arithmetic;
+    [[maybe_unused]] const detail::DefaultArithmetic arithmetic;
     return move(global && detail::is_global(to), detail::make_reducer<T>(op, sources),
                 detail::Folding{from, {detail::bytes_of(to)}, sources, count * sizeof(T)});
   }

@@ -249,7 +249,7 @@ class Port : public detail::Messenger<TeamType, Atom> {
       if constexpr (std::is_same_v<Operator, detail::NoOperator>) {
         execute(call, root, channel, scratch, detail::Copier());
       } else {
-        const detail::DefaultArithmetic arithmetic;
+        [[maybe_unused]] const detail::DefaultArithmetic arithmetic;
         const auto reducer = detail::make_reducer<T>(op, this->size());
         call.signature.op = reducer.op.reduction.op;
         execute(call, root, channel, scratch, reducer);
