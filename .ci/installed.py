@@ -1,5 +1,6 @@
-"""Checks an installed package, as one of two ranks. The argument is "cuda" or "cpu"."""
+"""Checks an installed package, as one of two ranks with --nccl. The argument is "cuda" or "cpu"."""
 
+import ctypes
 import sys
 from pathlib import Path
 
@@ -11,6 +12,11 @@ assert kingpost.built_with_cuda() == (sys.argv[1] == "cuda")
 for name in ("py.typed", "_core.pyi", "include/kingpost/kingpost.hpp", "lib/cmake/kingpost"):
     assert (package / name).exists(), name
 assert f"{package}/lib/libkingpost.so" in Path("/proc/self/maps").read_text()
+
+version = ctypes.c_int()
+assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version)) == 0
+assert version.value == 22700
+assert f"{package}/lib/libkingpost_nccl.so" in Path("/proc/self/maps").read_text()
 
 with kingpost.init(device="cpu", timeout=60) as comm:
     comm.all_reduce(comm.window(4096).array(1024, "float32"))

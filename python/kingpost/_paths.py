@@ -4,4 +4,7 @@ from pathlib import Path
 
 from kingpost import _core
 
-EXECUTABLES = Path(_core.__file__).parent / "bin"
+_ROOT = Path(_core.__file__).parent
+EXECUTABLES = _ROOT / "bin"
+# A wheel has lib, but CMake alone picks lib64 on some systems.
+LIBRARIES = _ROOT / ("lib64" if (_ROOT / "lib64").is_dir() else "lib")

@@ -1,4 +1,4 @@
-# Installs the build, moves the installation, and builds and runs a program against it.
+# Installs the build, moves the installation, and builds and runs programs against it.
 
 function(run)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
@@ -12,4 +12,5 @@ run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${WORK}/build -G $
     -DCONSUMER_SOURCE=${SOURCE})
 run(${CMAKE_COMMAND} --build ${WORK}/build)
 run(${WORK}/build/consumer)
+run(${CMAKE_COMMAND} -E env CUDA_VISIBLE_DEVICES= ${WORK}/build/nccl-consumer)
 file(REMOVE_RECURSE ${WORK})

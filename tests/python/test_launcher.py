@@ -172,6 +172,8 @@ def test_sigkill_leaves_no_process(victim, ranks_run):
     [
         (["-n", 0, "true"], 2, "from 1 to 72"),
         (["-n", 2], 2, "PROGRAM"),
+        (["true"], 2, "required: -n/--ranks"),
+        (["--nccl", "missing.py"], 127, "missing.py is neither"),
         (["-n", 2, "--grace", "nan", "true"], 2, "number of seconds"),
         (["-n", 2, "missing.py"], 127, "missing.py is neither"),
     ],
@@ -182,10 +184,11 @@ def test_refused_commands(arguments, status, message):
     assert message in result.stderr
 
 
-def test_program_that_cannot_start(tmp_path):
+@pytest.mark.parametrize("options", [["-n", 2], ["--nccl"]])
+def test_program_that_cannot_start(tmp_path, options):
     program = tmp_path / "program"
     program.write_text("#!/missing/interpreter\n")
     program.chmod(0o755)
-    result = run(launch(2, [program]))
+    result = run([*KINGPOST, "run", *options, program])
     assert result.returncode == 126
     assert f"cannot start {program}" in result.stderr

@@ -17,22 +17,31 @@ from types import FrameType
 from typing import NoReturn
 
 from kingpost import _core
-from kingpost._launcher import processes
-from kingpost._launcher.supervisor import FORWARDED_SIGNALS, Job, Supervisor
+from kingpost._launcher import nccl, processes
+from kingpost._launcher.supervisor import CANNOT_EXECUTE, FORWARDED_SIGNALS, Job, Supervisor
+from kingpost._paths import LIBRARIES
 
 _NOT_FOUND = 127  # A shell's status for a missing command.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
-    parser.usage = "%(prog)s -n N [--keep-going] [--grace SECONDS] PROGRAM [ARGUMENT ...]"
+    parser.usage = (
+        "%(prog)s -n N [--nccl] [--keep-going] [--grace SECONDS] PROGRAM [ARGUMENT ...]\n"
+        "       %(prog)s --nccl PROGRAM [ARGUMENT ...]"
+    )
+    parser.set_defaults(refuse=parser.error)
     parser.add_argument(
         "-n",
         "--ranks",
         type=_rank_count,
-        required=True,
         metavar="N",
         help="how many ranks to start",
+    )
+    parser.add_argument(
+        "--nccl",
+        action="store_true",
+        help="let Kingpost serve the program's NCCL calls; without -n, run the program as it is",
     )
     parser.add_argument(
         "--keep-going", action="store_true", help="let the other ranks run on when one fails"
@@ -54,6 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Runs the job. Returns 0, or the status of the rank that failed first."""
+    if args.ranks is None and not args.nccl:
+        args.refuse("the following arguments are required: -n/--ranks, or --nccl")
     command = args.command[1:] if args.command[0] == "--" else args.command
     program = command[0]
     if program.endswith(".py") and os.path.isfile(program):
@@ -64,7 +75,26 @@ def main(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         return _NOT_FOUND
+    if args.nccl:
+        try:
+            os.environ.update(nccl.variables(LIBRARIES, os.environ))
+        except ValueError as error:
+            print(f"kingpost run: {error}", file=sys.stderr)
+            return CANNOT_EXECUTE
+    if args.ranks is None:
+        return _become(command)
     return _launch(Job(command, args.ranks, args.grace, args.keep_going))
+
+
+def _become(command: list[str]) -> int:
+    """Replaces this process, for a program that starts its own ranks. Returns if it cannot."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which is inherited.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"kingpost run: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        return CANNOT_EXECUTE
 
 
 def _rank_count(text: str) -> int:

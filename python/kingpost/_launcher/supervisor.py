@@ -23,7 +23,7 @@ FORWARDED_SIGNALS = (
     signal.SIGCONT,
 )
 
-_CANNOT_EXECUTE = 126  # A shell's status for a program that does not start.
+CANNOT_EXECUTE = 126  # A shell's status for a program that does not start.
 _LAST_WORDS_SECONDS = 0.2  # How long a report waits for the failed rank's own output.
 
 
@@ -72,7 +72,7 @@ class Supervisor:
         except OSError as error:
             processes.kill_descendants()
             output.report(f"cannot start {self._job.command[0]}: {error.strerror}")
-            return _CANNOT_EXECUTE
+            return CANNOT_EXECUTE
 
         while self._running and self._launcher_alive:
             ready = select.select([child_ended, self._signals_in], [], [], self._time_left())[0]

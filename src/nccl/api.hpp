@@ -1,0 +1,122 @@
+// The C interface that programs built for NCCL expect: its names, values and layouts.
+// docs/nccl.md says how each function behaves here.
+#pragma once
+
+#include <climits>
+#include <cstddef>
+
+// NOLINTBEGIN(readability-identifier-naming): the names are NCCL's.
+struct CUstream_st;
+struct ncclComm;
+struct ncclWindow;
+
+// Callers may pass any int, so each enumeration can hold one.
+// clang-format off
+enum ncclResult_t : int {
+  ncclSuccess, ncclUnhandledCudaError, ncclSystemError, ncclInternalError, ncclInvalidArgument,
+  ncclInvalidUsage, ncclRemoteError, ncclInProgress,
+};
+enum ncclDataType_t : int {
+  ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64, ncclUint64, ncclFloat16, ncclFloat32,
+  ncclFloat64, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclNumTypes,
+};
+// clang-format on
+enum ncclRedOp_t : int { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps };
+enum ncclScalarResidence_t : int { ncclScalarDevice, ncclScalarHostImmediate };
+
+struct ncclUniqueId {
+  char bytes[128];
+};
+
+namespace kingpost::nccl {
+
+inline constexpr int api_version = 22700;
+inline constexpr int unset = INT_MIN;
+inline constexpr unsigned config_magic = 0xcafebeef;
+inline constexpr int no_color = -1;
+inline constexpr int shrink_aborts = 1;
+
+}  // namespace kingpost::nccl
+
+/// As far as it is read. The caller's may be shorter or longer, as `size` tells.
+struct ncclConfig_t {
+  std::size_t size = sizeof(ncclConfig_t);
+  unsigned magic = kingpost::nccl::config_magic;
+  unsigned version = kingpost::nccl::api_version;
+  int blocking = kingpost::nccl::unset;
+  int cgaClusterSize = kingpost::nccl::unset;
+  int minCTAs = kingpost::nccl::unset;
+  int maxCTAs = kingpost::nccl::unset;
+  const char* netName = nullptr;
+  int splitShare = kingpost::nccl::unset;
+  int trafficClass = kingpost::nccl::unset;
+  const char* commName = nullptr;
+};
+
+extern "C" {
+
+ncclResult_t ncclGetVersion(int* version);
+const char* ncclGetErrorString(ncclResult_t result);
+const char* ncclGetLastError(ncclComm* comm);
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+ncclResult_t ncclCommInitRank(ncclComm** comm, int size, ncclUniqueId id, int rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
+                                    const ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm** comm, int size, int rank, int id_count,
+                                      const ncclUniqueId* ids, const ncclConfig_t* config);
+ncclResult_t ncclCommInitAll(ncclComm** comms, int size, const int* devices);
+ncclResult_t ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child,
+                           const ncclConfig_t* config);
+ncclResult_t ncclCommShrink(ncclComm* comm, const int* excluded, int excluded_count,
+                            ncclComm** child, const ncclConfig_t* config, int flags);
+
+ncclResult_t ncclCommFinalize(ncclComm* comm);
+ncclResult_t ncclCommDestroy(ncclComm* comm);
+ncclResult_t ncclCommAbort(ncclComm* comm);
+ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* state);
+ncclResult_t ncclCommCount(ncclComm* comm, int* size);
+ncclResult_t ncclCommUserRank(ncclComm* comm, int* rank);
+ncclResult_t ncclCommCuDevice(ncclComm* comm, int* device);
+
+ncclResult_t ncclMemAlloc(void** memory, std::size_t bytes);
+ncclResult_t ncclMemFree(void* memory);
+ncclResult_t ncclCommRegister(ncclComm* comm, void* buffer, std::size_t bytes, void** handle);
+ncclResult_t ncclCommDeregister(ncclComm* comm, void* handle);
+ncclResult_t ncclCommWindowRegister(ncclComm* comm, void* buffer, std::size_t bytes,
+                                    ncclWindow** window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm* comm, ncclWindow* window);
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, const void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm* comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm* comm);
+
+ncclResult_t ncclAllReduce(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclReduceScatter(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclReduce(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclAllGather(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                           ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclAlltoAll(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                          ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclBroadcast(const void* x, void* out, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclBcast(void* x, std::size_t count, ncclDataType_t type, int root, ncclComm* comm,
+                       CUstream_st* stream);
+ncclResult_t ncclGather(const void* x, void* out, std::size_t count, ncclDataType_t type, int root,
+                        ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclScatter(const void* x, void* out, std::size_t count, ncclDataType_t type, int root,
+                         ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclSend(const void* x, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm* comm, CUstream_st* stream);
+ncclResult_t ncclRecv(void* out, std::size_t count, ncclDataType_t type, int peer, ncclComm* comm,
+                      CUstream_st* stream);
+
+ncclResult_t ncclGroupStart();
+ncclResult_t ncclGroupEnd();
+ncclResult_t ncclGroupSimulateEnd(void* estimate);
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,176 @@
+#include "nccl/comm.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "bootstrap/watchdog.hpp"
+#include "communicator/rank.hpp"
+#include "communicator/tuning.hpp"
+
+namespace kingpost::nccl {
+namespace {
+
+using detail::Access;
+using detail::Engine;
+
+/// Never destroyed: at exit, CUDA may have gone and other threads may not.
+Table<std::shared_ptr<Comm>>& comms() {
+  static auto* const table = new Table<std::shared_ptr<Comm>>();
+  return *table;
+}
+
+/// The last process to make a communicator. A forked child must leave its parent's locks alone.
+std::atomic<pid_t> maker = 0;
+
+/// Many programs exit without destroying their communicators, which must not count as a death.
+[[gnu::constructor]] void take_leave_at_exit() {
+  on_exit(
+      [](int status, void* /*argument*/) {
+        if (status != 0 || maker != getpid()) return;
+        comms().for_each([](const auto& comm) { guarded("exit", [&] { comm->take_leave(); }); });
+      },
+      nullptr);
+}
+
+std::shared_ptr<Comm> checked(std::optional<std::shared_ptr<Comm>> comm, ncclComm* handle) {
+  if (handle == nullptr) refuse("comm is null");
+  if (!comm) refuse("comm is not a communicator of this library, or has been destroyed");
+  return *std::move(comm);
+}
+
+}  // namespace
+
+ncclComm* Comm::publish(std::shared_ptr<Comm> comm) {
+  maker = getpid();
+  return as_pointer<ncclComm>(comms().add(new_handle(), std::move(comm)));
+}
+
+std::shared_ptr<Comm> Comm::find_if_any(ncclComm* handle) {
+  return comms().find(detail::address_of(handle)).value_or(nullptr);
+}
+
+std::shared_ptr<Comm> Comm::find(ncclComm* handle) {
+  return checked(comms().find(detail::address_of(handle)), handle);
+}
+
+std::shared_ptr<Comm> Comm::withdraw(ncclComm* handle) {
+  return checked(comms().take(detail::address_of(handle)), handle);
+}
+
+std::shared_ptr<Comm> Comm::find_usable(ncclComm* handle) {
+  std::shared_ptr<Comm> comm = find(handle);
+  comm->require_open();
+  if (comm->finalized_) refuse<InvalidUsage>("comm has been finalized");
+  for (int tasks = 0; (tasks = comm->background_) != 0;) comm->background_.wait(tasks);
+  return comm;
+}
+
+void Comm::require_open() const {
+  if (is_open_) return;
+  if (is_abandoned_) std::rethrow_exception(failure_);
+  refuse<InvalidUsage>(
+      "comm is not ready; end the group that makes it, and wait until ncclCommGetAsyncError no "
+      "longer gives ncclInProgress");
+}
+
+void Comm::hold(const std::function<void()>& work) {
+  const std::scoped_lock lock(work_mutex_);
+  if (closed_) refuse<InvalidUsage>("comm was destroyed or aborted meanwhile");
+  work();
+}
+
+Options Comm::options(const std::string& name, const Comm* parent) const {
+  Options options = {.timeout = config.timeout, .name = config.name.empty() ? name : config.name};
+  // A parent's children may share a GPU, and then all their blocks must fit on it together.
+  if (parent != nullptr) options.max_blocks = parent->core_->max_blocks();
+  const int most = options.max_blocks.value_or(
+      default_max_blocks(device.is_cuda() ? detail::Topology::peer_gpus : detail::Topology::cpu));
+  if (config.block_limit.value_or(most) < most) options.max_blocks = config.block_limit;
+  options.interrupted = [this] {
+    const Comm* const opener = opening_parent_;
+    return interrupted_ || (opener != nullptr && opener->interrupted_);
+  };
+  return options;
+}
+
+void Comm::open(const detail::Invitation& invitation, const std::string& name, const Comm* parent) {
+  hold([&] {
+    opening_parent_ = parent;
+    auto engine = std::make_unique<Engine>(invitation, device, options(name, parent));
+    detail::Group& group = engine->group();
+    // No rank's calls begin before every rank has allocated and loaded all that it needs.
+    group.all_or_none("set-up", [&] { assistant_ = make_assistant(device); });
+    opening_parent_ = nullptr;
+
+    rank_ = group.rank();
+    size_ = group.size();
+    token_ = group.page().token.get();
+    const auto members = std::span(group.page().members).first(size_);
+    shares_context_ =
+        device.is_cuda() && std::ranges::count_if(members, [&](const detail::Member& member) {
+                              return member.process == getpid() &&
+                                     member.device.get() == device.to_string();
+                            }) > 1;
+    core_ = Access::make(std::move(engine));
+    is_open_ = true;
+    log(text("version ", version(), " stands in for NCCL as rank ", rank_, " of ", size_, " in \"",
+             core_->name(), "\", on ", device.to_string()));
+  });
+}
+
+void Comm::abandon(std::exception_ptr failure) {
+  failure_ = std::move(failure);
+  is_abandoned_ = true;
+}
+
+void Comm::interrupt() {
+  interrupted_ = true;
+  // The host cannot tell whether a graph is running.
+  if (was_captured_) core_->abort();
+}
+
+void Comm::close() {
+  if (!interrupted_) {
+    for (int tasks = 0; (tasks = background_) != 0;) background_.wait(tasks);
+  }
+  const std::scoped_lock lock(work_mutex_);
+  closed_ = true;
+  if (!is_open_) return;
+  if (interrupted_ && was_captured_) {
+    // A graph that is queued or launched later must find the alarm, not unmapped memory.
+    take_leave();
+    static auto* const kept = new Table<std::shared_ptr<Comm>>();
+    kept->add(new_handle(), shared_from_this());
+    return;
+  }
+  core_->close();
+}
+
+void Comm::end_background_work() {
+  --background_;
+  background_.notify_all();
+}
+
+ncclResult_t Comm::state() const {
+  if (background_ != 0) return ncclInProgress;
+  if (is_abandoned_) std::rethrow_exception(failure_);
+  if (!is_open_) return ncclInProgress;
+  core_->check();
+  return ncclSuccess;
+}
+
+void Comm::check_memory(Operation operation, std::span<const detail::NamedBuffer> arrays,
+                        Stream stream) {
+  const detail::Rank::Use engine(Access::rank(*core_));
+  engine->backend().admit(operation, arrays, stream);
+}
+
+void Comm::take_leave() const {
+  if (!is_open_) return;
+  Access::rank(*core_).observe([this](Engine& engine) {
+    detail::Page& page = engine.group().page();
+    if (page.members[rank_].process == getpid()) mark_departure(page.board, rank_, detail::closed);
+  });
+}
+
+}  // namespace kingpost::nccl

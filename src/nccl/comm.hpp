@@ -1,0 +1,123 @@
+// What a communicator's handle stands for.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "nccl/config.hpp"
+#include "nccl/device.hpp"
+#include "nccl/errors.hpp"
+#include "nccl/table.hpp"
+
+namespace kingpost::detail {
+struct Invitation;
+struct NamedBuffer;
+}  // namespace kingpost::detail
+
+namespace kingpost::nccl {
+
+class Comm : public std::enable_shared_from_this<Comm> {
+ public:
+  Comm(Device on, Config asked) : device(on), config(std::move(asked)) {}
+
+  /// Makes a handle, which stands for `comm` until it is withdrawn.
+  static ncclComm* publish(std::shared_ptr<Comm> comm);
+  static std::shared_ptr<Comm> find_if_any(ncclComm* handle);
+  /// These throw std::invalid_argument for anything but such a handle.
+  static std::shared_ptr<Comm> find(ncclComm* handle);
+  static std::shared_ptr<Comm> withdraw(ncclComm* handle);
+  /// As `find`, for a call that needs it to be open and not finalized. It waits for background
+  /// work.
+  static std::shared_ptr<Comm> find_usable(ncclComm* handle);
+
+  const Device device;
+  const Config config;
+
+  /// Pre-multiplied sums.
+  Table<Scalar> operators;
+  /// Sizes of the registered buffers.
+  Table<std::size_t> buffers;
+  /// Without a Window if the ranks cannot map each other's memory.
+  Table<std::optional<Window>> windows;
+
+  // Set-up and tear-down, which may wait for other ranks.
+
+  /// Runs `work`, which `close` waits for. Throws instead if it has been closed.
+  void hold(const std::function<void()>& work);
+  /// Collective. Joins the other ranks. `parent`, which the caller holds, may end the wait too.
+  void open(const detail::Invitation& invitation, const std::string& name,
+            const Comm* parent = nullptr);
+  /// Makes `state` throw `failure`, for a communicator that will never open.
+  void abandon(std::exception_ptr failure);
+  /// Refuses calls from now on.
+  void finalize() { finalized_ = true; }
+  /// Ends this rank's waits. It fails the other ranks only if this one is in the middle of a call.
+  void interrupt();
+  void close();
+
+  void begin_background_work() { ++background_; }
+  void end_background_work();
+  /// Any thread may ask. Throws what made it fail.
+  [[nodiscard]] ncclResult_t state() const;
+
+  /// Throws unless it is open.
+  void require_open() const;
+
+  // The rest needs it to be open.
+
+  [[nodiscard]] Communicator& core() { return *core_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Assistant& assistant() const { return *assistant_; }
+  /// Whether the two are ranks of one communicator.
+  [[nodiscard]] bool is_sibling_of(const Comm& other) const { return token_ == other.token_; }
+  /// Whether another rank in this process is on the same GPU.
+  [[nodiscard]] bool shares_context() const { return shares_context_; }
+  /// Throws what a call would for this stream and memory.
+  void check_memory(Operation operation, std::span<const detail::NamedBuffer> arrays,
+                    Stream stream);
+  /// Comes before each call.
+  void note_stream(Stream stream) {
+    if (!was_captured_.load(std::memory_order_relaxed) && assistant_->is_capturing(stream)) {
+      was_captured_ = true;
+    }
+  }
+  /// Counts the communicators made from this one under `label`, from 1.
+  int count_child(const std::string& label) { return ++children_[label]; }
+  /// Tells the peers that this rank has left in good order.
+  void take_leave() const;
+
+ private:
+  [[nodiscard]] Options options(const std::string& name, const Comm* parent) const;
+
+  std::mutex work_mutex_;
+  bool closed_ = false;
+  std::atomic<int> background_ = 0;
+  std::atomic<bool> interrupted_ = false;
+  std::atomic<const Comm*> opening_parent_ = nullptr;
+  std::atomic<bool> finalized_ = false;
+  std::atomic<bool> was_captured_ = false;
+
+  /// Set after `failure_`.
+  std::atomic<bool> is_abandoned_ = false;
+  std::exception_ptr failure_;
+
+  /// Set after all that follows it.
+  std::atomic<bool> is_open_ = false;
+  std::unique_ptr<Assistant> assistant_;
+  std::optional<Communicator> core_;
+  int rank_ = 0;
+  int size_ = 0;
+  std::string token_;
+  bool shares_context_ = false;
+  std::map<std::string, int> children_;
+};
+
+}  // namespace kingpost::nccl

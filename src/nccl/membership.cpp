@@ -1,0 +1,204 @@
+// The exported ways to make a communicator.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "communicator/rank.hpp"
+#include "nccl/group.hpp"
+
+namespace kingpost::nccl {
+namespace {
+
+using detail::Access;
+using detail::Invitation;
+using detail::Rank;
+
+/// A unique id is text: this, the host's scope, a slash and a random token.
+constexpr std::string_view id_prefix = "kingpost-1/";
+
+std::string job_of(const ncclUniqueId& id) {
+  std::string job(id.bytes, strnlen(id.bytes, sizeof id.bytes));
+  if (!job.starts_with(id_prefix)) {
+    refuse("the unique id does not come from this library's ncclGetUniqueId; every process of the ",
+           "job must load the same version of Kingpost");
+  }
+  if (!job.starts_with(text(id_prefix, detail::socket_scope(), "/"))) {
+    refuse<InvalidUsage>("the unique id was made on another host, or in another network ",
+                         "namespace; a Kingpost communicator's ranks must share one");
+  }
+  return job;
+}
+
+/// Gives `comm` a handle at once, and returns the task in which `owner` opens it.
+Task opening(const std::shared_ptr<Comm>& owner, const std::shared_ptr<Comm>& comm,
+             ncclComm*& handle, std::function<void()> open) {
+  handle = Comm::publish(comm);
+  const bool blocks = owner->config.blocking;
+  return {.comm = owner,
+          .run = std::move(open),
+          .on_failure =
+              [comm, blocks, &handle, published = handle](std::exception_ptr failure) {
+                comm->abandon(std::move(failure));
+                // A non-blocking one keeps its handle, through which the error is reported.
+                if (!blocks) return;
+                Comm::withdraw(published);
+                handle = nullptr;
+              },
+          .lingers = !blocks};
+}
+
+Task joining(ncclComm*& handle, Invitation invitation, Device device, const Config& config) {
+  const auto comm = std::make_shared<Comm>(device, config);
+  return opening(comm, comm, handle,
+                 [comm, invitation = std::move(invitation)] { comm->open(invitation, "nccl"); });
+}
+
+ncclResult_t init_rank(const char* function, ncclComm** comm, int size, int rank, int id_count,
+                       const ncclUniqueId* ids, const ncclConfig_t* config) {
+  return groupable(function, [&] {
+    ncclComm*& handle = required(comm, "comm") = nullptr;
+    detail::check_membership(rank, size, {});
+    if (id_count < 1 || id_count > size) {
+      refuse("nId is ", id_count, "; it must be from 1 to the number of ranks, ", size);
+    }
+    // On one host, the first id serves all ranks.
+    const std::string job = job_of(required(ids, "commIds"));
+    for (int i = 1; i < id_count; ++i) job_of(ids[i]);
+    const Config asked = Config::read(config, {});
+    return submit({joining(handle, {detail::make_socket_courier(), job, rank, size},
+                           current_device(), asked)});
+  });
+}
+
+/// Without a GPU, every ordinal stands for the CPU.
+Device device_of(int ordinal) {
+  if (ordinal < 0) refuse("device ", ordinal, " is negative");
+  if (!current_device().is_cuda()) return Device::cpu();
+  if (ordinal >= gpu_count()) {
+    refuse("device ", ordinal, " does not exist; this process sees 0 to ", gpu_count() - 1);
+  }
+  return Device::cuda(ordinal);
+}
+
+std::shared_ptr<Comm> make_child(const Comm& parent, const ncclConfig_t* config) {
+  return std::make_shared<Comm>(parent.device, Config::read(config, parent.config));
+}
+
+/// Collective among the ranks of the parent. Without a colour there is no `child`.
+void split(Comm& parent, Comm* child, int color, int key) {
+  const Rank::Use engine(Access::rank(parent.core()));
+  detail::Group& group = engine->group();
+  group.throw_if_failed();
+  engine->backend().wait_idle();
+  const auto choices = group.all_gather("split", std::array{color, key});
+  const std::string label = text("split", parent.count_child("split"), ":", color);
+  if (child == nullptr) return;
+  std::vector<int> members;
+  for (int rank = 0; rank < parent.size(); ++rank) {
+    if (choices[rank][0] == color) members.push_back(rank);
+  }
+  std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank][1]; });
+  child->open(group.invite(members, label), text(parent.core().name(), "/", label), &parent);
+}
+
+/// Collective among `members` alone. Unlike Communicator::shrink, it can leave the parent usable.
+void shrink(Comm& parent, Comm& child, const std::vector<int>& members, bool aborts) {
+  if (aborts) parent.core().abort();
+  const Rank::Use engine(Access::rank(parent.core()));
+  engine->backend().wait_idle();
+  const std::string label = "shrink to " + detail::rank_list(members);
+  child.open(engine->group().invite(members, text(label, " #", parent.count_child(label))),
+             parent.core().name() + "/shrunk", &parent);
+}
+
+std::vector<int> survivors(const Comm& parent, const int* excluded, int excluded_count) {
+  if (excluded_count < 1)
+    refuse("excludeRanksCount is ", excluded_count, "; it must be at least 1");
+  std::vector<int> members(parent.size());
+  std::iota(members.begin(), members.end(), 0);
+  for (const int rank : std::span(&required(excluded, "excludeRanksList"), excluded_count)) {
+    if (rank < 0 || rank >= parent.size()) {
+      refuse("excludeRanksList has ", rank, "; ranks are 0 to ", parent.size() - 1);
+    }
+    if (rank == parent.rank()) {
+      refuse("excludeRanksList has this rank, ", rank, "; a rank that is left out makes no call");
+    }
+    std::erase(members, rank);
+  }
+  return members;
+}
+
+}  // namespace
+}  // namespace kingpost::nccl
+
+using namespace kingpost::nccl;
+namespace detail = kingpost::detail;
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return guarded(__func__, [&] {
+    required(id, "uniqueId") = {};
+    text(id_prefix, detail::socket_scope(), "/", detail::random_token())
+        .copy(id->bytes, sizeof id->bytes);
+  });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm** comm, int size, ncclUniqueId id, int rank) {
+  return init_rank(__func__, comm, size, rank, 1, &id, nullptr);
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
+                                    const ncclConfig_t* config) {
+  return init_rank(__func__, comm, size, rank, 1, &id, config);
+}
+
+ncclResult_t ncclCommInitRankScalable(ncclComm** comm, int size, int rank, int id_count,
+                                      const ncclUniqueId* ids, const ncclConfig_t* config) {
+  return init_rank(__func__, comm, size, rank, id_count, ids, config);
+}
+
+ncclResult_t ncclCommInitAll(ncclComm** comms, int size, const int* devices) {
+  return groupable(__func__, [&] {
+    required(comms, "comms");
+    detail::check_membership(0, size, {});
+    std::vector<kingpost::Device> chosen;
+    chosen.reserve(size);
+    for (int rank = 0; rank < size; ++rank) {
+      chosen.push_back(device_of(devices != nullptr ? devices[rank] : rank));
+    }
+    const Config config = Config::read(nullptr, {});
+    const auto courier = detail::make_thread_courier();
+    std::vector<Task> tasks;
+    tasks.reserve(size);
+    for (int rank = 0; rank < size; ++rank) {
+      tasks.push_back(joining(comms[rank], {courier, "local", rank, size}, chosen[rank], config));
+    }
+    return submit(std::move(tasks));
+  });
+}
+
+ncclResult_t ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child,
+                           const ncclConfig_t* config) {
+  return groupable(__func__, [&] {
+    const auto parent = Comm::find_usable(comm);
+    ncclComm*& handle = required(child, "newcomm") = nullptr;
+    if (color < no_color) refuse("color is ", color, "; give 0 or more, or NCCL_SPLIT_NOCOLOR");
+    const auto made = color == no_color ? nullptr : make_child(*parent, config);
+    const auto run = [=] { parent->hold([&] { split(*parent, made.get(), color, key); }); };
+    return submit({made ? opening(parent, made, handle, run)
+                        : Task{.comm = parent, .run = run, .lingers = !parent->config.blocking}});
+  });
+}
+
+ncclResult_t ncclCommShrink(ncclComm* comm, const int* excluded, int excluded_count,
+                            ncclComm** child, const ncclConfig_t* config, int flags) {
+  return groupable(__func__, [&] {
+    const auto parent = Comm::find_usable(comm);
+    ncclComm*& handle = required(child, "newcomm") = nullptr;
+    if (flags != 0 && flags != shrink_aborts) refuse("shrinkFlags ", flags, " is unknown");
+    const std::vector<int> members = survivors(*parent, excluded, excluded_count);
+    const auto made = make_child(*parent, config);
+    return submit({opening(parent, made, handle, [=] {
+      parent->hold([&] { shrink(*parent, *made, members, flags == shrink_aborts); });
+    })});
+  });
+}
