@@ -5,7 +5,6 @@
 
 #include "bootstrap/watchdog.hpp"
 #include "communicator/rank.hpp"
-#include "communicator/tuning.hpp"
 
 namespace kingpost::nccl {
 namespace {
@@ -83,9 +82,14 @@ Options Comm::options(const std::string& name, const Comm* parent) const {
   Options options = {.timeout = config.timeout, .name = config.name.empty() ? name : config.name};
   // A parent's children may share a GPU, and then all their blocks must fit on it together.
   if (parent != nullptr) options.max_blocks = parent->core_->max_blocks();
-  const int most = options.max_blocks.value_or(
-      default_max_blocks(device.is_cuda() ? detail::Topology::peer_gpus : detail::Topology::cpu));
-  if (config.block_limit.value_or(most) < most) options.max_blocks = config.block_limit;
+  if (config.block_limit) {
+    // A limit that the built-in tables keep anyway must not raise their number.
+    const int built_in = device.is_cuda() ? 32 : 1;
+    const bool has_own_table = !detail::table_setting().empty();
+    if (*config.block_limit < options.max_blocks.value_or(has_own_table ? INT_MAX : built_in)) {
+      options.max_blocks = config.block_limit;
+    }
+  }
   options.interrupted = [this] {
     const Comm* const opener = opening_parent_;
     return interrupted_ || (opener != nullptr && opener->interrupted_);
