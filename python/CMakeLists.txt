@@ -13,6 +13,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_hint}")
 
 nanobind_add_module(kingpost-python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kingpost
+  extension/arena.cpp
   extension/arguments.cpp
   extension/borrowed_array.cpp
   extension/call.cpp
@@ -20,6 +21,7 @@ nanobind_add_module(kingpost-python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB
   extension/counts_argument.cpp
   extension/element_type.cpp
   extension/endpoint.cpp
+  extension/fused.cpp
   extension/gil.cpp
   extension/module.cpp
   extension/window_array.cpp)

@@ -66,24 +66,25 @@ std::string summary(const nb::python_error& error) {
 
 }  // namespace
 
-BorrowedArray::BorrowedArray(nb::handle array, std::string_view name)
+BorrowedArray::BorrowedArray(nb::handle array, std::string_view name, Shape* shape)
     : array_(nb::borrow(array)), name_(name) {
   const Producer producer = producer_of(array.type());
   exchange_api_ = producer.exchange_api;
   try {
     switch (producer.route) {
       case Route::exchange_api:
-        read_exchange_api();
+        read_exchange_api(shape);
         break;
       case Route::window:
-        read_tensor(nb::cast<WindowArray&>(array).tensor());
+        read_tensor(nb::cast<WindowArray&>(array).tensor(), shape);
+        writable_ = nb::cast<WindowArray&>(array).writable();
         has_framework_ = false;
         break;
       case Route::numpy:
-        read_numpy();
+        read_numpy(shape);
         break;
       case Route::capsule:
-        read_capsule();
+        read_capsule(shape);
         break;
       case Route::wrapper:
         refuse_type(name, " is a ", class_name(array),
@@ -105,13 +106,13 @@ BorrowedArray::BorrowedArray(nb::handle array, std::string_view name)
   refuse_lazy_view();
 }
 
-void BorrowedArray::read_exchange_api() {
+void BorrowedArray::read_exchange_api(Shape* shape) {
   dlpack::Tensor tensor{};
   if (exchange_api_->describe(array_.ptr(), &tensor) != 0) throw nb::python_error();
-  read_tensor(tensor);
+  read_tensor(tensor, shape);
 }
 
-void BorrowedArray::read_numpy() {
+void BorrowedArray::read_numpy(Shape* shape) {
   const nb::object type = frameworks().numpy_type_name(array_.attr("dtype"));
   Py_buffer view{};
   if (PyObject_GetBuffer(array_.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
@@ -120,13 +121,14 @@ void BorrowedArray::read_numpy() {
   count_ = element_bytes == 0 ? 0 : static_cast<std::size_t>(view.len) / element_bytes;
   contiguous_ = PyBuffer_IsContiguous(&view, 'C') != 0;
   writable_ = view.readonly == 0;
+  if (shape != nullptr) shape->assign(view.shape, view.shape + view.ndim);
   PyBuffer_Release(&view);  // NumPy's memory lives as long as the array.
   element_ = element_type_named(to_text(type, "dtype"));
   if (element_ == nullptr) element_ = opaque_element_type(element_bytes);
 }
 
 // The capsule is not marked as consumed, so its own destructor releases the array.
-void BorrowedArray::read_capsule() {
+void BorrowedArray::read_capsule(Shape* shape) {
   const nb::object exported = frameworks().export_array(array_);
   capsule_ = exported[0];
   if (PyCapsule_IsValid(capsule_.ptr(), dlpack::versioned_capsule) != 0) {
@@ -136,12 +138,12 @@ void BorrowedArray::read_capsule() {
       refuse_type(name_, " uses DLPack ", managed->version.major, ", but Kingpost reads version 1");
     }
     writable_ = (managed->flags & (dlpack::read_only_flag | dlpack::copied_flag)) == 0;
-    read_tensor(managed->tensor);
+    read_tensor(managed->tensor, shape);
   } else {
     const auto* managed = static_cast<const dlpack::ManagedTensor*>(
         PyCapsule_GetPointer(capsule_.ptr(), dlpack::plain_capsule));
     if (managed == nullptr) throw nb::python_error();
-    read_tensor(managed->tensor);
+    read_tensor(managed->tensor, shape);
   }
   if (const nb::object true_type = exported[1]; !true_type.is_none()) {
     const ElementType* named = element_type_named(to_text(true_type, "dtype"));
@@ -149,7 +151,8 @@ void BorrowedArray::read_capsule() {
   }
 }
 
-void BorrowedArray::read_tensor(const dlpack::Tensor& tensor) {
+void BorrowedArray::read_tensor(const dlpack::Tensor& tensor, Shape* shape) {
+  if (shape != nullptr) shape->assign(tensor.shape, tensor.shape + tensor.dimensions);
   std::int64_t count = 1;
   for (int axis = tensor.dimensions - 1; axis >= 0; --axis) {
     if (tensor.strides != nullptr && tensor.shape[axis] != 1 && tensor.strides[axis] != count) {

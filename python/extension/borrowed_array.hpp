@@ -4,7 +4,9 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "arguments.hpp"
 #include "dlpack.hpp"
@@ -13,11 +15,14 @@
 
 namespace kingpost::python {
 
+using Shape = std::vector<std::int64_t>;
+
 /// Keeps the array alive. Making, copying and destroying one needs the GIL.
 class BorrowedArray {
  public:
-  /// `name` is what errors call the argument, and must outlive this object.
-  BorrowedArray(nb::handle array, std::string_view name);
+  /// `name` is what errors call the argument, and must outlive this object. The few calls that
+  /// need the array's shape pass a place for it.
+  BorrowedArray(nb::handle array, std::string_view name, Shape* shape = nullptr);
 
   /// These refuse an array that a communicator on `device` cannot read, or write.
   [[nodiscard]] ConstArray input(Device device) const;
@@ -34,10 +39,10 @@ class BorrowedArray {
   [[nodiscard]] CUstream_st* current_stream(Device device) const;
 
  private:
-  void read_exchange_api();
-  void read_numpy();
-  void read_capsule();
-  void read_tensor(const dlpack::Tensor& tensor);
+  void read_exchange_api(Shape* shape);
+  void read_numpy(Shape* shape);
+  void read_capsule(Shape* shape);
+  void read_tensor(const dlpack::Tensor& tensor, Shape* shape);
   void refuse_lazy_view() const;
 
   nb::object array_;

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <vector>
 
+#include "window_array.hpp"
+
 namespace kingpost::python {
 
 Endpoint::Endpoint(Communicator communicator)
@@ -82,6 +84,33 @@ Window window(Endpoint& self, nb::handle nbytes) {
   return self.exclusive([&](Communicator& communicator) { return communicator.window(bytes); });
 }
 
+/// The library lets go of an owner on any thread, with or without the GIL.
+std::shared_ptr<void> share(nb::handle owner) {
+  if (owner.is_none()) return nullptr;
+  return {owner.inc_ref().ptr(), [](void* object) {
+            if (Py_IsInitialized() == 0) return;
+            const nb::gil_scoped_acquire gil;
+            const nb::error_scope earlier_error;
+            nb::handle(static_cast<PyObject*>(object)).dec_ref();
+          }};
+}
+
+Window adopt(Endpoint& self, nb::handle peers, nb::handle nbytes, nb::handle owner) {
+  std::vector<void*> shares;
+  for (const std::uintptr_t address : to_integers<std::uintptr_t>(peers, "peers")) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks hand out addresses as integers.
+    shares.push_back(reinterpret_cast<void*>(address));
+  }
+  const auto bytes = to_integer<std::size_t>(nbytes, "nbytes");
+  const std::shared_ptr<void> keeper = share(owner);
+  return self.exclusive([&](Communicator& own) { return own.adopt(shares, bytes, keeper); });
+}
+
+WindowArray error_word(const Endpoint& self) {
+  const auto word = without_gil([&] { return self.shared().error_word(); });
+  return {word, self.device(), {word.get(), 1}};
+}
+
 nb::object split(Endpoint& self, nb::handle color, nb::handle key) {
   const std::optional<int> group = to_optional_integer<int>(color, "color");
   const int position = to_integer<int>(key, "key");
@@ -132,6 +161,14 @@ nb::class_<Endpoint> bind_communicator(nb::module_& module) {
           "All the memory that this rank holds for calls, windows aside.")
       .def("window", &window, required("nbytes"),
            "Collective. Returns zeroed memory that peers can address.")
+      .def(
+          "adopt", &adopt, required("peers"), required("nbytes"), nb::kw_only(), optional("owner"),
+          "Collective. Makes a window of memory that the ranks have already mapped for each other. "
+          "`peers[r]` is the address at which this rank sees rank r's share, and `nbytes` the size "
+          "of its own. `owner` is kept alive until every rank has dropped the window.")
+      .def("error_word", &error_word,
+           "A read-only int64 array of one element on the device. It is zero until a call of this "
+           "rank fails, and is set before that call ends.")
       .def("split", &split, required("color"), nb::arg("key") = 0,
            "Collective. Ranks of one color form a communicator, ordered by key and then by rank. A "
            "rank whose color is None gets None.")

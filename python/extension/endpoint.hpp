@@ -66,5 +66,6 @@ class Endpoint {
 
 nb::class_<Endpoint> bind_communicator(nb::module_& module);
 void bind_collectives(nb::class_<Endpoint>& type);
+void bind_fused(nb::class_<Endpoint>& type);
 
 }  // namespace kingpost::python

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "arena.hpp"
 #include "arguments.hpp"
 #include "endpoint.hpp"
 #include "gil.hpp"
@@ -55,7 +56,9 @@ Endpoint init_from_launcher(const std::optional<std::string>& device, const Opti
 }
 
 Endpoint init_from_store(nb::handle store, int rank, int size,
-                         const std::optional<std::string>& device, const Options& options) {
+                         const std::optional<std::string>& device, Options options,
+                         const std::optional<std::string>& name) {
+  if (name) options.name = *name;
   PythonStore adapter(store);
   return Endpoint(
       without_gil([&] { return init(adapter, rank, size, to_device(device), options); }));
@@ -103,15 +106,17 @@ void bind_module(nb::module_& module) {
                                     nb::module_::import_("kingpost._errors").release().ptr());
 
   bind_windows(module);
+  bind_arena(module);
   nb::class_<Endpoint> communicator = bind_communicator(module);
   bind_collectives(communicator);
+  bind_fused(communicator);
 
   const nb::class_<Options> options(module, "Options");
   module.def("make_options", &make_options, nb::arg("timeout"), required("max_blocks"),
              required("workspace_bytes"));
   module.def("init_from_launcher", &init_from_launcher, required("device"), nb::arg("options"));
   module.def("init_from_store", &init_from_store, nb::arg("store"), nb::arg("rank"),
-             nb::arg("size"), required("device"), nb::arg("options"));
+             nb::arg("size"), required("device"), nb::arg("options"), optional("name"));
   module.def("init_local", &init_local, nb::arg("devices"), nb::arg("options"));
   module.def("gpu_count", &gpu_count, nb::call_guard<ReleasedGil>(),
              "The GPUs that this process can use: 0 without a driver, or in a build without CUDA.");

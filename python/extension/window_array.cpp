@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -32,7 +33,10 @@ struct Export {
     auto owner = std::make_unique<Export>(Export{.array = source});
     owner->managed.tensor = owner->array.tensor();
     owner->managed.deleter = &release;
-    if constexpr (versioned) owner->managed.version = dlpack::version;
+    if constexpr (versioned) {
+      owner->managed.version = dlpack::version;
+      owner->managed.flags = source.writable() ? 0 : dlpack::read_only_flag;
+    }
     PyObject* capsule = PyCapsule_New(&owner->managed, name, &release_unconsumed);
     if (capsule == nullptr) throw nb::python_error();
     Managed& record = owner->managed;
@@ -70,13 +74,25 @@ WindowArray make_array(const Window& window, nb::handle shape, nb::handle dtype,
   return {window, std::move(extents), *element, to_integer<std::size_t>(offset, "offset")};
 }
 
+std::vector<std::uintptr_t> peers_of(const Window& window) {
+  std::vector<std::uintptr_t> addresses;
+  for (void* const peer : window.peers())
+    addresses.push_back(reinterpret_cast<std::uintptr_t>(peer));
+  return addresses;
+}
+
+WindowArray peer_table_of(const Window& window) {
+  return {std::make_shared<const Window>(window), window.device(), window.peer_table()};
+}
+
 nb::tuple shape_of(const WindowArray& array) { return nb::tuple(nb::cast(array.shape())); }
 
 }  // namespace
 
-WindowArray::WindowArray(Window window, std::vector<std::int64_t> shape, const ElementType& element,
-                         std::size_t offset)
-    : window_(std::move(window)),
+WindowArray::WindowArray(const Window& window, std::vector<std::int64_t> shape,
+                         const ElementType& element, std::size_t offset)
+    : owner_(std::make_shared<const Window>(window)),
+      device_(window.device()),
       shape_(std::move(shape)),
       strides_(shape_.size()),
       element_(&element) {
@@ -85,10 +101,27 @@ WindowArray::WindowArray(Window window, std::vector<std::int64_t> shape, const E
     if (shape_[axis] < 0) refuse_value("shape holds ", shape_[axis], ", but must not be negative");
     strides_[axis] = count;
     if (__builtin_mul_overflow(count, shape_[axis], &count)) {
-      refuse_value("shape does not fit in the window's ", window_.bytes(), " bytes");
+      refuse_value("shape does not fit in the window's ", window.bytes(), " bytes");
     }
   }
-  elements_ = window_.array(static_cast<std::size_t>(count), element.type, offset);
+  elements_ = window.array(static_cast<std::size_t>(count), element.type, offset);
+}
+
+WindowArray::WindowArray(std::shared_ptr<const void> owner, Device device, ConstArray words)
+    : owner_(std::move(owner)),
+      device_(device),
+      shape_{static_cast<std::int64_t>(words.count)},
+      strides_{1},
+      element_(element_type_named("int64")),
+      // DLPack has no const pointers, only a flag.
+      elements_(const_cast<void*>(words.data), words.count, words.type),
+      writable_(false) {}
+
+WindowArray WindowArray::holding(std::shared_ptr<const void> claim) const {
+  WindowArray copy = *this;
+  copy.owner_ = std::make_shared<const std::array<std::shared_ptr<const void>, 2>>(
+      std::array{owner_, std::move(claim)});
+  return copy;
 }
 
 dlpack::Tensor WindowArray::tensor() {
@@ -124,6 +157,10 @@ void bind_windows(nb::module_& module) {
                      "lie in windows on every rank move each byte once.")
       .def_prop_ro("nbytes", &Window::bytes)
       .def_prop_ro("device", [](const Window& window) { return window.device().to_string(); })
+      .def_prop_ro("peers", &peers_of,
+                   "The address of each rank's share, as this rank's device sees it.")
+      .def("peer_table", &peer_table_of,
+           "`peers` as a read-only int64 array on the device, for kernels such as Triton's.")
       .def("array", &make_array, required("shape"), required("dtype"), nb::kw_only(),
            nb::arg("offset") = 0,
            "A contiguous view from byte `offset` on. `dtype` is a name, or a NumPy or torch dtype.")

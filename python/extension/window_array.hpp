@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "arguments.hpp"
@@ -19,23 +20,31 @@ namespace kingpost::python {
 class WindowArray {
  public:
   /// Throws std::invalid_argument if the elements are misaligned or do not fit.
-  WindowArray(Window window, std::vector<std::int64_t> shape, const ElementType& element,
+  WindowArray(const Window& window, std::vector<std::int64_t> shape, const ElementType& element,
               std::size_t offset);
+  /// A read-only vector of int64 that the library owns, and that `owner` keeps alive.
+  WindowArray(std::shared_ptr<const void> owner, Device device, ConstArray words);
+
+  /// A copy that also keeps `claim` alive.
+  [[nodiscard]] WindowArray holding(std::shared_ptr<const void> claim) const;
 
   [[nodiscard]] const std::vector<std::int64_t>& shape() const { return shape_; }
   [[nodiscard]] const ElementType& element() const { return *element_; }
-  [[nodiscard]] Device device() const { return window_.device(); }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] bool writable() const { return writable_; }
   [[nodiscard]] std::size_t bytes() const { return elements_.bytes(); }
 
   /// Points into this object.
   [[nodiscard]] dlpack::Tensor tensor();
 
  private:
-  Window window_;
+  std::shared_ptr<const void> owner_;
+  Device device_;
   std::vector<std::int64_t> shape_;
   std::vector<std::int64_t> strides_;
   const ElementType* element_;
   Array elements_;
+  bool writable_ = true;
 };
 
 void bind_windows(nb::module_& module);

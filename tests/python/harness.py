@@ -18,6 +18,7 @@ import kingpost
 PATIENCE_SECONDS = 90
 PROGRAMS = Path(__file__).parent / "programs"
 KINGPOST = [sys.executable, "-m", "kingpost"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 _LAUNCHER_PREFIXES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "TORCHELASTIC_", "MASTER_")
 _LAUNCHER_NAMES = ("KINGPOST_RANK", "KINGPOST_SIZE", "KINGPOST_JOB", "RANK", "WORLD_SIZE")
@@ -87,14 +88,14 @@ def started(command, stdin=subprocess.DEVNULL, **variables):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def finish(process, text=None):
-    output, errors = process.communicate(text, timeout=PATIENCE_SECONDS)
+def finish(process, text=None, patience=PATIENCE_SECONDS):
+    output, errors = process.communicate(text, timeout=patience)
     return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
-def run(command, **variables):
+def run(command, patience=PATIENCE_SECONDS, **variables):
     with started(command, **variables) as process:
-        return finish(process)
+        return finish(process, patience=patience)
 
 
 def lines_of(result):
