@@ -30,7 +30,7 @@ def init(
     name = None if device is None else _device_name(device)
     if group is None:
         return _core.init_from_launcher(name, options)
-    store = _torch_group.GroupStore(group)
+    store = _torch_group.store_of(group)
     if name is None:
         name = _torch_group.default_device()
     return _core.init_from_store(store, store.rank, store.size, name, options)

@@ -8,23 +8,12 @@ from kingpost import _core
 
 
 class GroupStore:
-    """A group's store under a prefix that no earlier `init` has used."""
+    """A torch store under a prefix that no earlier `init` has used."""
 
-    def __init__(self, group: Any) -> None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and group is distributed.GroupMember.NON_GROUP_MEMBER:
-            raise ValueError("this process is not in `group`: call init on its members only")
-        if not distributed or not isinstance(group, distributed.ProcessGroup):
-            raise TypeError(
-                "group must be a torch.distributed process group, such as "
-                f"torch.distributed.group.WORLD, not {type(group).__name__}"
-            )
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        if hasattr(group, "get_group_store"):
-            self._store = group.get_group_store()
-        else:
-            self._store = distributed.distributed_c10d._get_process_group_store(group)
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self._store = store
 
         # Every rank counts its own inits, which agree because init is collective. torchrun's store
         # outlives a restart, which may have come between two ranks' counting.
@@ -40,6 +29,23 @@ class GroupStore:
         if not self._store.check([self._prefix + key]):
             return None
         return bytes(self._store.get(self._prefix + key)).decode("ascii")
+
+
+def store_of(group: Any) -> GroupStore:
+    """Where the members of a group meet for one `init`."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and group is distributed.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not in `group`: call init on its members only")
+    if not distributed or not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(
+            "group must be a torch.distributed process group, such as "
+            f"torch.distributed.group.WORLD, not {type(group).__name__}"
+        )
+    if hasattr(group, "get_group_store"):
+        store = group.get_group_store()
+    else:
+        store = distributed.distributed_c10d._get_process_group_store(group)
+    return GroupStore(store, group.rank(), group.size())
 
 
 def default_device() -> str:

@@ -1,0 +1,1 @@
+"""The torch.distributed backend: a process group in Python, so that no libtorch is linked."""

@@ -1,0 +1,128 @@
+"""Sends each of a group's calls to the device that its tensors are on."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kingpost.torch._backend.gpu import Gpu
+from kingpost.torch._backend.meeting import Meeting
+from kingpost.torch._backend.messages import Messages
+from kingpost.torch._backend.tasks import Task
+from kingpost.torch._backend.work import HostWork, JointWork, Work
+from kingpost.torch._backend.worker import Worker
+
+_NO_LIMIT = timedelta(0)
+
+
+class _Batch:
+    """The calls between `start_batch` and `end_batch`. A GPU's messages wait for the end."""
+
+    def __init__(self) -> None:
+        self.sends: list[tuple[Tensor, int]] = []
+        self.recvs: list[tuple[Tensor, int]] = []
+        self.parts: list[Work] = []
+        self.work = JointWork("batch_isend_irecv", self.parts)
+
+
+class Router:
+    def __init__(self, meeting: Meeting) -> None:
+        self.meeting = meeting
+        self.gpu = Gpu(meeting)
+        self.batch: _Batch | None = None
+        self._worker = Worker()
+        self._messages = Messages(meeting)
+        self._closed = False
+        # Plain calls share one handle, since making one costs more than all the rest of a call.
+        self._done = Work("a call", [])
+
+    def collective(
+        self, call: str, task: Task, inputs: Sequence[Tensor], outputs: list[Tensor], opts: Any
+    ) -> Work:
+        """Without options a call is asynchronous, as in torch's own groups."""
+        tensors = [*inputs, *outputs]
+        limit = getattr(opts, "timeout", _NO_LIMIT)
+        on_gpu = self._admit(call, tensors)
+        if not getattr(opts, "asyncOp", True) and limit <= _NO_LIMIT:
+            if on_gpu:
+                self.gpu.link(tensors[0].device).run(task)
+            else:
+                self._worker.run(lambda: self.meeting.host.run(task))
+            return self._done
+        if on_gpu:
+            work: Work = self.gpu.run_beside(call, task, tensors, outputs)
+        else:
+            work = HostWork(call, outputs, self._worker.submit(lambda: self.meeting.host.run(task)))
+        if limit > _NO_LIMIT:
+            work.limit = limit
+        return self._noted(work)
+
+    def barrier(self, opts: Any) -> Work:
+        """Blocks the host, so the CPU's communicator does it, once the GPU has caught up."""
+        self.gpu.drain()
+        return self.collective("barrier", lambda comm: comm.barrier(), [], [], opts)
+
+    def message(self, call: str, tensor: Tensor, peer: int, tag: int) -> Work:
+        """`call` is "send" or "recv"."""
+        size = len(self.meeting.job_ranks)
+        if not 0 <= peer < size:
+            raise ValueError(f"kingpost: {call}'s peer is {peer}, but the group has {size} ranks")
+        if not self._admit(call, [tensor]):
+            post = self._messages.send if call == "send" else self._messages.recv
+            return self._noted(HostWork(call, [tensor], post(tensor, peer, tag)))
+        if tag != 0:
+            raise NotImplementedError(
+                f"kingpost: {call} has no tags for CUDA tensors: messages are matched in order"
+            )
+        batch = self.batch or _Batch()
+        (batch.sends if call == "send" else batch.recvs).append((tensor, peer))
+        if self.batch is not None:
+            return batch.work
+        return self.gpu.exchange(call, batch.sends, batch.recvs, batch=False)
+
+    def start_batch(self) -> _Batch:
+        self.batch = _Batch()
+        return self.batch
+
+    def end_batch(self) -> Work:
+        batch, self.batch = self.batch, None
+        if batch is None:
+            raise RuntimeError("kingpost: _end_coalescing needs a _start_coalescing")
+        if batch.sends or batch.recvs:
+            work = self.gpu.exchange("batch_isend_irecv", batch.sends, batch.recvs, batch=True)
+            batch.parts.append(work)
+        return batch.work
+
+    def _noted(self, work: Work) -> Work:
+        if self.batch is not None:
+            self.batch.parts.append(work)
+        return work
+
+    def _admit(self, call: str, tensors: Sequence[Tensor]) -> bool:
+        """Returns whether the tensors are on a GPU."""
+        if self._closed:
+            raise RuntimeError(f"kingpost: {call} on a group that has been destroyed")
+        if not tensors:
+            return False
+        device = tensors[0].device
+        for tensor in tensors:
+            if tensor.layout != torch.strided:
+                raise NotImplementedError(
+                    f"kingpost: {call} has no form for {tensor.layout} tensors: make them dense"
+                )
+            if tensor.device != device:
+                raise ValueError(f"kingpost: {call} got tensors on {device} and on {tensor.device}")
+        if not tensors[0].is_cuda and not tensors[0].is_cpu:
+            raise NotImplementedError(f"kingpost: {call} has no form for tensors on {device}")
+        return tensors[0].is_cuda
+
+    def close(self) -> None:
+        """Finishes the calls made so far. It may be repeated."""
+        if not self._closed:
+            self._closed = True
+            with contextlib.closing(self.meeting):
+                self._messages.close()
+                self._worker.close()
