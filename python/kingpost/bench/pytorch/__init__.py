@@ -1,0 +1,1 @@
+"""Benchmarks through PyTorch: `python -m kingpost.bench.pytorch --help`."""

@@ -1,0 +1,106 @@
+"""Times the torch.distributed backend beside NCCL on GPUs, and beside Gloo on the CPU.
+
+decode    a greedy step of a tensor-parallel model of Llama 3 8B's shape, in a CUDA graph
+overlap   a matrix product beside an all-gather of 64 MiB
+host      what a small all-reduce costs the host
+cpu       all-reduce of CPU tensors, from 1 KiB to 64 MiB
+
+Ranks that share a GPU need MPS, and NCCL 2.30 or later.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import kingpost
+
+_MEASURES = ("decode", "overlap", "host", "cpu")
+_SHARED_GPU = {
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_MAX_CTAS": "16",
+    "NCCL_SYM_CTAS": "16",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+}
+_TUNED = {
+    "NCCL_GRAPH_MIXING_SUPPORT": "0",
+    "NCCL_CGA_CLUSTER_SIZE": "0",
+    "NCCL_MIN_CTAS": "16",
+    "NCCL_PROTO": "LL,LL128,Simple",
+}
+
+
+def _run(ranks: int, words: list[str], variables: dict[str, str]) -> dict[str, Any]:
+    rank = [sys.executable, "-m", "kingpost.bench.pytorch._rank", *words]
+    command = [sys.executable, "-m", "kingpost", "run", "-n", str(ranks), *rank]
+    result = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, check=False
+    )
+    lines = [line[4:] for line in result.stdout.splitlines() if line.startswith("[0] {")]
+    if result.returncode != 0 or not lines:
+        sys.exit(f"{result.stdout}{result.stderr}{words[0]} failed on {ranks} ranks")
+    return dict(json.loads(lines[0]))
+
+
+def _print(ranks: int, runs: dict[str, dict[str, Any]]) -> list[float]:
+    """Returns the speed-ups, each over the best of the peer's runs."""
+    own, *peers = runs.values()
+    print(f"\n{ranks} ranks on {(peers or [own])[0]['machine']}; times in microseconds")
+    print(f"{'':40}" + "".join(f"{name:>12}" for name in runs) + f"{'speed-up':>12}")
+    ratios = []
+    for case, time in own["figures"].items():
+        # A variant in brackets is compared with the peer's plain case.
+        theirs = [peer["figures"].get(case.partition(" (")[0]) for peer in peers]
+        row = f"{case:40}{time:12.2f}"
+        if theirs and None not in theirs:
+            ratios.append(min(theirs) / time)
+            row += "".join(f"{each:12.2f}" for each in theirs) + f"{ratios[-1]:12.2f}"
+        print(row, flush=True)
+    return ratios
+
+
+def _on_gpus(ranks: int, measures: list[str], args: argparse.Namespace) -> None:
+    shared = _SHARED_GPU if ranks > kingpost.gpu_count() else {}
+    runs = {"kingpost": _run(ranks, ["kingpost", "high", *measures], shared)}
+    if not args.alone:
+        variables = shared | ({"LD_PRELOAD": str(args.nccl.resolve())} if args.nccl else {})
+        runs["nccl"] = _run(ranks, ["nccl", "normal", *measures], variables)
+        runs["nccl tuned"] = _run(ranks, ["nccl", "high", *measures], variables | _TUNED)
+    _print(ranks, runs)
+    if shared:
+        print("The ranks share a GPU, so these figures say nothing of NVLink bandwidth.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m kingpost.bench.pytorch",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("measures", nargs="+", choices=_MEASURES)
+    parser.add_argument("--ranks", type=int, default=2, help="default: 2")
+    parser.add_argument("--nccl", type=Path, help="a libnccl.so.2 to use instead of torch's")
+    parser.add_argument("--alone", action="store_true", help="time Kingpost only")
+    args = parser.parse_args()
+    on_gpus = [each for each in args.measures if each != "cpu"]
+    if on_gpus and kingpost.gpu_count() == 0:
+        parser.error(f"{on_gpus[0]} needs a GPU, and a build with CUDA")
+    if args.nccl and not args.nccl.is_file():
+        parser.error(f"--nccl: there is no file {args.nccl}")
+    if on_gpus:
+        _on_gpus(args.ranks, on_gpus, args)
+    if "cpu" in args.measures:
+        backends = ["kingpost"] if args.alone else ["kingpost", "gloo"]
+        runs = {each: _run(args.ranks, [each, "normal", "cpu"], {}) for each in backends}
+        if ratios := _print(args.ranks, runs):
+            print(f"{'geometric mean':64}{statistics.geometric_mean(ratios):12.2f}")
+
+
+if __name__ == "__main__":
+    main()
