@@ -52,7 +52,7 @@ Planner::Limits Planner::limits(const Collective& collective, const Tuning& tuni
 }
 
 std::vector<std::size_t> Planner::thresholds(const Collective& collective) const {
-  const Tuning& tuning = find_tuning(machine_.topology, collective, workspace_.size);
+  const Tuning& tuning = find_tuning(machine_, collective, workspace_.size);
   const Limits small = limits(collective, tuning, 0);
   const Limits large = limits(collective, tuning, unlimited);
   std::vector<std::size_t> sizes = {small.one_hop_bytes,       small.packet_bytes,
@@ -68,7 +68,7 @@ std::vector<std::size_t> Planner::thresholds(const Collective& collective) const
 void Planner::plan(const Collective& collective, CollectiveWork& work) const {
   Call& call = work.call;
   const int ranks = workspace_.size;
-  const Tuning& tuning = find_tuning(machine_.topology, collective, ranks);
+  const Tuning& tuning = find_tuning(machine_, collective, ranks);
   Limits limit = limits(collective, tuning, call.bytes);
   if (work.grain_of_runs != 0) {
     // Only a packet kernel can put packets into runs, and only whole words.
