@@ -78,7 +78,7 @@ class Mover {
     if (!require(count < detail::element_limit, Status::out_of_range)) return status_;
     const detail::Transfer transfer = {detail::bytes_of(from), detail::bytes_of(to),
                                        count * sizeof(T)};
-    return move(detail::is_global(to) && detail::is_global(from), transfer);
+    return move(detail::lies_in_global_memory(to) && detail::lies_in_global_memory(from), transfer);
   }
 
   template <class T>
@@ -108,7 +108,7 @@ class Mover {
     team_.sync();
     const detail::AddressList list = {reinterpret_cast<const std::byte* const*>(from), 0};
     bool global = true;
-    for (int i = 0; i < sources; ++i) global = global && detail::is_global(list[i]);
+    for (int i = 0; i < sources; ++i) global = global && detail::lies_in_global_memory(list[i]);
     return fold(to, list, global, sources, count, op);
   }
 
@@ -127,7 +127,7 @@ class Mover {
                               std::size_t count, const Operator& op) {
     if (!require(count < detail::element_limit, Status::out_of_range)) return status_;
     [[maybe_unused]] const detail::DefaultArithmetic arithmetic;
-    return move(global && detail::is_global(to), detail::make_reducer<T>(op, sources),
+    return move(global && detail::lies_in_global_memory(to), detail::make_reducer<T>(op, sources),
                 detail::Folding{from, {detail::bytes_of(to)}, sources, count * sizeof(T)});
   }
 

@@ -181,7 +181,7 @@ class Port : public detail::Messenger<TeamType, Atom> {
   KINGPOST_INLINE auto locate(T* pointer, std::size_t count) {
     using Byte = std::remove_pointer_t<decltype(detail::bytes_of(pointer))>;
     if (count == 0) return Located<Byte>{};
-    this->require(pointer != nullptr && detail::is_global(pointer), Status::bad_memory);
+    this->require(pointer != nullptr && detail::lies_in_global_memory(pointer), Status::bad_memory);
     return Located<Byte>{detail::bytes_of(pointer), count * sizeof(T)};
   }
 

@@ -20,6 +20,16 @@ KINGPOST_INLINE int threads_in_block() {
   return static_cast<int>(blockDim.x * blockDim.y * blockDim.z);
 }
 
+/// Whether the warps' atoms reach `address`: not in shared memory, or on a thread's stack.
+/// nvcc 13.0 fails on `__isGlobal` for some pointers that are loaded from memory.
+KINGPOST_INLINE bool lies_in_global_memory(const void* address) {
+  int result;
+  asm("{ .reg .pred p; isspacep.global p, %1; selp.s32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "l"(address));
+  return result != 0;
+}
+
 using WarpAtom = RegisterAtom;
 
 /// `Atom` from `Architecture` on, with the same scratch everywhere.

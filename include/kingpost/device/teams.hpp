@@ -9,8 +9,9 @@
 #include "kingpost/device/teams.cuh"
 #else
 namespace kingpost::detail {
+inline bool lies_in_global_memory(const void* /*address*/) { return true; }
 using WarpAtom = PlainAtom;
-}
+}  // namespace kingpost::detail
 #endif
 
 namespace kingpost::device {

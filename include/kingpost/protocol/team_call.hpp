@@ -56,7 +56,14 @@ KINGPOST_INLINE void plan_team_call(const ChannelTuning& tuning, int ranks, int 
   call.signature_word = reinterpret<std::uint64_t>(call.signature);
 }
 
-/// It is not inlined, so that a kernel's calls share its code and do not crowd its registers.
+// The two ways to run a call are not inlined, so that a kernel's calls share their code.
+
+template <class Team, class Reducer>
+KINGPOST_COLD bool packet_team_call(SoleTeam<Team> team, Reducer reducer, const TeamCall& state) {
+  const Flow flow(state.call, state.workspace.rank, state.call.plan.relayed);
+  return run_packets<GeneralPackets<>>(state.workspace, state.call, flow, team, reducer);
+}
+
 template <class Team, class Reducer, class Atom>
 KINGPOST_COLD bool stream_team_call(SoleTeam<Team> team, Reducer reducer, Atom& atom,
                                     TeamCall& state) {
@@ -110,8 +117,7 @@ KINGPOST_INLINE bool run_team_call(const ChannelMap& map, int channel, const Tea
   const Call& call = state.call;
   bool succeeded = false;
   if (call.bytes <= call.plan.packet_limit_bytes) {
-    const Flow flow(call, map.rank, call.plan.relayed);
-    succeeded = run_packets<GeneralPackets<>>(state.workspace, call, flow, sole, reducer);
+    succeeded = packet_team_call(sole, reducer, state);
   } else {
     // A copy, so that the caller's own state need not be on the stack.
     Atom lent = atom;
