@@ -1,9 +1,9 @@
 // A row-parallel matrix product that overlaps its own all-reduce, tile by tile.
 //
-// Eight warps of each block multiply. Four more send each finished tile, straight from shared
-// memory, to the rank that owns it. They also sum the tiles that their own rank owns, and put the
-// sums into every rank's C. The result has the bits of the product followed by `all_reduce`, and
-// the program times both.
+// Eight warps of each block multiply. Four send each finished tile, straight from shared memory, to
+// the rank that owns it. Four more sum the tiles that their own rank owns, and put the sums into
+// every rank's C. The result has the bits of the product followed by `all_reduce`, and the program
+// times both.
 #include <algorithm>
 #include <functional>
 
@@ -22,14 +22,23 @@ constexpr int k = 1024;
 constexpr int side = ProductTile::side;
 constexpr int tiles = m / side * (n / side);
 constexpr std::size_t tile_count = std::size_t{side} * side;
-constexpr int sender_warps = 4;
-constexpr int block_threads = (ProductTile::warps + sender_warps) * 32;
+constexpr int team_warps = 4;
+constexpr int first_sender = ProductTile::warps;
+constexpr int first_summer = first_sender + team_warps;
+constexpr int block_threads = (first_summer + team_warps) * 32;
 
-enum Barrier : int { among_multipliers = 1, among_senders, result_full, result_free };
+enum Barrier : int {
+  among_multipliers = 1,
+  among_senders,
+  among_summers,
+  result_full,
+  result_free
+};
 
 struct Shared {
   ProductTile::Operands operands;
   ProductTile::Result result;
+  alignas(16) Bf16 sum[tile_count];
   const Bf16* terms[kingpost::max_ranks];
 };
 
@@ -41,13 +50,13 @@ struct Product {
   device::WindowPointer<Bf16> inbox;
 };
 
-__device__ void await(Barrier barrier, int threads = block_threads) {
+__device__ void await(Barrier barrier, int threads = first_summer * 32) {
   __syncwarp();
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 __device__ void announce(Barrier barrier) {
   __syncwarp();
-  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(block_threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(first_summer * 32) : "memory");
 }
 
 __device__ std::size_t first_row(unsigned tile) { return std::size_t{tile / (n / side)} * side; }
@@ -64,40 +73,60 @@ __device__ void multiply_tiles(const Product& product, Shared& shared) {
   }
 }
 
+/// Where a block's tile of one round goes. Ranks take turns to own it.
+struct Route {
+  int owner;
+  device::WindowPointer<Bf16> terms;
+  device::WindowPointer<Bf16> place;
+
+  __device__ Route(const Product& product, unsigned tile, int ranks) {
+    const unsigned round = tile / gridDim.x;
+    owner = static_cast<int>((round + blockIdx.x) % ranks);
+    terms =
+        product.inbox + (std::size_t{round / ranks} * gridDim.x + blockIdx.x) * ranks * tile_count;
+    place = product.c + (first_row(tile) * n + first_column(tile));
+  }
+};
+
 /// After an error the port does nothing, while the barriers go on, so the kernel still ends.
 template <bool Overlapped>
 __device__ void send_tiles(const device::Handle& handle, const Product& product, Shared& shared) {
-  device::Port port(handle, device::warps(ProductTile::warps, sender_warps, among_senders));
-  const int channel = static_cast<int>(blockIdx.x);
-  const int ranks = port.size();
-  for (unsigned tile = blockIdx.x, round = 0; tile < tiles; tile += gridDim.x, ++round) {
-    const auto place = product.c + (first_row(tile) * n + first_column(tile));
-    const int owner = static_cast<int>((round + blockIdx.x) % ranks);
-    const auto terms =
-        product.inbox + (std::size_t{round / ranks} * gridDim.x + blockIdx.x) * ranks * tile_count;
+  device::Port port(handle, device::warps(first_sender, team_warps, among_senders));
+  for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    const Route route(product, tile, port.size());
     await(result_full);
     if constexpr (Overlapped) {
-      port.start(owner, channel, terms + port.rank() * tile_count, shared.result.values[0],
-                 {side, side, side, ProductTile::result_pitch});
+      port.start(route.owner, static_cast<int>(blockIdx.x), route.terms + port.rank() * tile_count,
+                 shared.result.values[0], {side, side, side, ProductTile::result_pitch});
     } else {
-      port.put(port.rank(), place, shared.result.values[0],
+      port.put(port.rank(), route.place, shared.result.values[0],
                device::Tile{side, side, n, ProductTile::result_pitch});
     }
     if (tile + gridDim.x < tiles) announce(result_free);
-    if (!Overlapped || owner != port.rank()) continue;
+  }
+}
 
-    Bf16* const sum = port.address(owner, terms, ranks * tile_count);
+__device__ void sum_tiles(const device::Handle& handle, const Product& product, Shared& shared) {
+  device::Port port(handle, device::warps(first_summer, team_warps, among_summers));
+  const int channel = static_cast<int>(blockIdx.x);
+  const int ranks = port.size();
+  for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    const Route route(product, tile, ranks);
+    if (route.owner != port.rank()) continue;
+    Bf16* const terms = port.address(port.rank(), route.terms, ranks * tile_count);
     for (int source = 0; source < ranks && port.wait(source, channel) == device::Status::ok;
          ++source) {
-      if (port.team().thread() == 0) shared.terms[source] = sum + source * tile_count;
+      if (port.team().thread() == 0) shared.terms[source] = terms + source * tile_count;
     }
-    port.reduce(sum, shared.terms, ranks, tile_count);
+    port.reduce(terms, shared.terms, ranks, tile_count);
+    port.copy(shared.sum, terms, tile_count);
     for (int distance = 0; distance < ranks; ++distance) {
-      port.put((owner + distance) % ranks, place, sum, device::Tile{side, side, n, side});
+      port.put((port.rank() + distance) % ranks, route.place, shared.sum,
+               device::Tile{side, side, n, side});
     }
   }
   // Once every rank's block has come here, this block's tiles are in C, and the inboxes are free.
-  if (Overlapped) (void)port.barrier(channel);
+  (void)port.barrier(channel);
 }
 
 template <bool Overlapped>
@@ -105,10 +134,12 @@ __global__ __launch_bounds__(block_threads, 1) void product_kernel(device::Handl
                                                                    Product product) {
   extern __shared__ __align__(16) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x < ProductTile::warps * 32) {
+  if (threadIdx.x < first_sender * 32) {
     multiply_tiles(product, shared);
-  } else {
+  } else if (threadIdx.x < first_summer * 32) {
     send_tiles<Overlapped>(handle, product, shared);
+  } else if (Overlapped) {
+    sum_tiles(handle, product, shared);
   }
 }
 

@@ -16,7 +16,7 @@ class ProductTile {
   static constexpr int side = 128;
   static constexpr int depth = 64;
   static constexpr int warps = 8;
-  static constexpr int stages = 4;
+  static constexpr int stages = 3;
   /// The padding keeps the eight rows of a fragment in different banks.
   static constexpr int operand_pitch = depth + 8;
   static constexpr int result_pitch = side + 8;

@@ -30,7 +30,7 @@ class CpuNormAtom {
       sum(work, row);
       add_({}, std::array<const std::byte*, 2>{sums_.data(), residual}, std::array{residual},
            norm_.row_bytes);
-      const float factor = norm_.factor(sum_of_squares(residual));
+      const float factor = norm_.factor(sum_of_squares(residual), exact_divide<float>);
       if (norm_.output_type == DataType::float8_e4m3) {
         store<Float8E4M3>(first, residual, factor);
       } else if (norm_.output_type == DataType::float8_e5m2) {

@@ -34,26 +34,28 @@ struct NormArguments {
 /// What one of the norm's kernels can do.
 struct NormVariant {
   bool packets;
-  /// Staged kernels can do both.
+  /// The general staged kernel does both.
   bool relayed;
-  /// The most ranks. 2 means exactly two, unless it is a staged relay.
+  /// The most ranks. 2 means exactly two.
   int ranks;
   /// The most pieces that a lane holds.
   int held;
   /// Whether fp32 has it too. That is rare in models, and kernels cost build time.
   bool for_fp32 = false;
 
-  /// The others take anything.
-  [[nodiscard]] constexpr bool needs_alignment() const { return ranks != max_ranks; }
+  /// A general kernel takes any alignment too.
+  [[nodiscard]] constexpr bool is_general() const { return ranks == max_ranks && held == 8; }
 };
 
 /// The first that can run a call does.
 // clang-format off
 inline constexpr std::array norm_variants = std::to_array<NormVariant>({
     {true,  false, 2,         2},
+    {true,  false, 2,         4},
     {true,  false, 2,         8, true},
+    {true,  false, 4,         1},
     {true,  false, 4,         2},
-    {true,  false, 4,         4},
+    {true,  false, 8,         1},
     {true,  false, 8,         2, true},
     {true,  false, max_ranks, 8, true},
     {true,  true,  4,         4},
@@ -62,6 +64,7 @@ inline constexpr std::array norm_variants = std::to_array<NormVariant>({
     {true,  true,  8,         8, true},
     {true,  true,  max_ranks, 8, true},
     {false, false, 2,         4, true},
+    {false, true,  max_ranks, 4, true},
     {false, false, max_ranks, 8, true},
 });
 // clang-format on

@@ -4,14 +4,12 @@ namespace kingpost::detail {
 namespace {
 
 bool can_run(const NormVariant& variant, const NormWork& work, int ranks) {
-  const bool relayed = work.call.plan.relayed;
-  if (variant.packets != work.launch.packets.has_value() ||
-      (variant.packets && variant.relayed != relayed))
-    return false;
-  if (!variant.needs_alignment()) return true;
-  const bool has_ranks =
-      variant.ranks == 2 ? ranks == 2 || (relayed && !variant.packets) : ranks <= variant.ranks;
-  return work.is_aligned && has_ranks && static_cast<int>(work.norm.shape.held) <= variant.held;
+  const bool has_hops = variant.relayed == work.call.plan.relayed;
+  if (variant.packets != work.launch.packets.has_value()) return false;
+  if (variant.is_general()) return has_hops || !variant.packets;
+  return has_hops && work.is_aligned &&
+         (variant.ranks == 2 ? ranks == 2 : ranks <= variant.ranks) &&
+         static_cast<int>(work.norm.shape.held) <= variant.held;
 }
 
 }  // namespace
@@ -45,7 +43,7 @@ void FusedLauncher::launch(const Workspace& workspace, const NormWork& work,
   std::size_t index = 0;
   while (kernels[index] == nullptr || !can_run(norm_variants[index], work, workspace.size)) ++index;
   NormArguments arguments = {workspace, work.norm, work.call, {}};
-  if (norm_variants[index].relayed && norm_variants[index].needs_alignment()) {
+  if (work.launch.packets && work.call.plan.relayed && !norm_variants[index].is_general()) {
     arguments.route = {Flow(work.call, workspace.rank, true), workspace.rank, workspace.size};
   }
   void* pointer = &arguments;

@@ -10,8 +10,8 @@
 
 namespace kingpost::detail {
 
-/// The aligned one relays, or has two ranks.
-template <class Format, int Held, bool Aligned>
+/// The aligned one is either `Relayed`, or has two ranks. The other follows the plan.
+template <class Format, int Held, bool Relayed, bool Aligned>
 class NormAtom {
  public:
   KINGPOST_INLINE NormAtom(const Workspace& workspace, const Call& call, const NormCall& norm,
@@ -35,13 +35,14 @@ class NormAtom {
                     threadIdx.x / warp_width - warp % shape.warps, shape.warps);
     KINGPOST_NO_UNROLL
     for (std::uint32_t row = slot; row < work.rows; row += shape.slots) {
-      part.normalize(
-          work.first_row + row,
-          [&](Pieces& pieces) {
-            fetch(part, work, row, pieces);
-            return true;
-          },
-          sums);
+      const std::uint32_t in_buffer = work.first_row + row;
+      Pieces residual;
+      Pieces summed;
+      part.load_residual(in_buffer, residual);
+      fetch(part, work, row, summed);
+      if (in_buffer + shape.slots < norm_.rows)
+        part.prefetch(norm_.residual, in_buffer + shape.slots);
+      part.normalize(in_buffer, residual, summed, true, sums);
     }
   }
 
@@ -53,10 +54,10 @@ class NormAtom {
   KINGPOST_INLINE void fetch(const Part& part, const RowWork& work, std::uint32_t row,
                              Pieces& sums) const {
     const std::uint32_t row_offset = row * norm_.row_bytes;
-    if (call_.plan.relayed) {
+    if (Aligned ? Relayed : call_.plan.relayed) {
       KINGPOST_UNROLL
       for (int piece = 0; piece < Held; ++piece) {
-        const std::uint32_t offset = row_offset + part.column() + piece * Part::stride_bytes;
+        const std::uint32_t offset = row_offset + part.offset(piece);
         const std::uint32_t owner = norm_.share.divide(offset);
         part.load(workspace_.at<std::byte>(static_cast<int>(owner),
                                            work.cell_offset + offset - owner * norm_.share.bytes()),
@@ -65,7 +66,7 @@ class NormAtom {
       return;
     }
     const auto summer = Part::summer();
-    const std::byte* const own = call_.input + std::size_t{work.first_row + row} * norm_.row_bytes;
+    const std::byte* const own = part.row_of(call_.input, work.first_row + row);
     const auto row_of = [&](int peer) {
       return workspace_.at<const std::byte>(peer, work.cell_offset + row_offset);
     };
@@ -73,6 +74,8 @@ class NormAtom {
       Pieces theirs;
       part.load_row(own, sums);
       part.load_row(row_of(1 - workspace_.rank), theirs);
+      // Keeps the assembler from starting to add before all loads are out.
+      __syncwarp();
       KINGPOST_UNROLL
       for (int piece = 0; piece < Held; ++piece) {
         KINGPOST_UNROLL
@@ -86,9 +89,8 @@ class NormAtom {
         typename Part::Summer::Total high = {};
         KINGPOST_NO_UNROLL
         for (int peer = 0; peer < workspace_.size; ++peer) {
-          part.load((peer == workspace_.rank ? own : row_of(peer)) + part.column() +
-                        piece * Part::stride_bytes,
-                    piece, sums[piece]);
+          part.load((peer == workspace_.rank ? own : row_of(peer)) + part.offset(piece), piece,
+                    sums[piece]);
           fold(summer, peer == 0, low, sums[piece][0]);
           fold(summer, peer == 0, high, sums[piece][1]);
         }

@@ -63,9 +63,10 @@ struct NormCall {
   std::uint32_t team_rows = 0;
   std::uint32_t chunk_rows = 0;
 
-  [[nodiscard]] KINGPOST_INLINE float factor(float squares) const {
-    return exact_divide(1.0F,
-                        exact_square_root(exact_add(exact_divide(squares, columns), epsilon)));
+  /// `divide` is `exact_divide`, or the same inlined.
+  template <class Divide>
+  [[nodiscard]] KINGPOST_INLINE float factor(float squares, Divide divide) const {
+    return divide(1.0F, exact_square_root(exact_add(divide(squares, columns), epsilon)));
   }
 };
 

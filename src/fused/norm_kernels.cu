@@ -18,14 +18,14 @@ __global__ __launch_bounds__(kernel_block_threads, 1) void norm_packet_kernel(
       .run(sums);
 }
 
-template <class Format, int Held, bool Aligned>
+template <class Format, int Held, bool Relayed, bool Aligned>
 __global__ __launch_bounds__(kernel_block_threads, 1) void norm_staged_kernel(
     const __grid_constant__ NormArguments arguments) {
   __shared__ SharedSums::Storage sums;
   __shared__ RowWork work[team_limit];
   const auto& [workspace, norm, call, route] = arguments;
   const WarpsTeam team = BlockTeam::split(kernel_block_threads >> call.plan.team_shift);
-  NormAtom<Format, Held, Aligned> atom(workspace, call, norm, sums);
+  NormAtom<Format, Held, Relayed, Aligned> atom(workspace, call, norm, sums);
   run_staged_norm(workspace, call, norm, BlockTeam(), team, atom,
                   RowPart<Format, 2, Held, Aligned>::summer(), work[team.part()]);
 }
@@ -36,14 +36,14 @@ template <DataType Type, std::size_t Index>
 const void* norm_kernel() {
   using Format = std::tuple_element_t<static_cast<std::size_t>(Type), Formats>;
   constexpr NormVariant variant = norm_variants[Index];
-  constexpr bool aligned = variant.needs_alignment();
+  constexpr bool aligned = !variant.is_general();
   if constexpr (Type == DataType::float32 && !variant.for_fp32) {
     return nullptr;
   } else if constexpr (variant.packets) {
     constexpr int sources = !aligned ? 2 : variant.ranks == 2 ? 1 : variant.ranks;
     return entry(norm_packet_kernel<Format, sources, variant.held, variant.relayed, aligned>);
   } else {
-    return entry(norm_staged_kernel<Format, variant.held, aligned>);
+    return entry(norm_staged_kernel<Format, variant.held, variant.relayed, aligned>);
   }
 }
 

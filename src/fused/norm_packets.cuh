@@ -78,10 +78,9 @@ class NormPackets {
   /// Every thread of every block calls it.
   KINGPOST_INLINE void run(SharedSums::Storage& storage) {
     const BlockTeam block;
-    Pieces first_words = {};
+    Row row = {};
     const Session session(workspace_, block, arrive(workspace_, block, [&] {
-                            if (!Relayed && seat_.first_row < norm_.rows)
-                              load_own(seat_.first_row, first_words);
+                            if (!Relayed && has_rows()) load_first(row);
                           }));
     session.admit_before_headers(call_.plan);
     const Mailbox& mailbox = session.mailbox();
@@ -94,26 +93,35 @@ class NormPackets {
       return matches;
     };
 
-    if (session.is_open()) send_fingerprints(session, block, call_, packet_mode);
+    const auto send = [&](auto send_data) {
+      if (!session.is_open()) return;
+      send_data();
+      send_fingerprints(session, block, call_, packet_mode);
+    };
+
     bool sound = false;
     if constexpr (Relayed) {
       const Flow flow(call_, workspace_.rank, true);
       const auto packets = relay_packets(mailbox, flow);
-      if (session.is_open()) packets.send();
+      send([&] { packets.send(); });
       sound = check_headers() && packets.relay(Part::summer());
+      if (has_rows()) load_first(row);
     } else {
-      if (session.is_open()) send_rows(mailbox, first_words);
+      send([&] { send_rows(mailbox, row.sums); });
       sound = check_headers();
     }
 
-    if (seat_.first_row < norm_.rows) {
-      part_.load_constants();
-      if (!Relayed && norm_.shape.slots == 0) {
-        SpreadSums sums(mailbox, norm_.shape.warps);
-        sound = normalize_rows(mailbox, sums, sound);
-      } else {
-        SharedSums sums(storage, seat_.slot, seat_.slot * norm_.shape.warps, norm_.shape.warps);
-        sound = normalize_rows(mailbox, sums, sound);
+    if (has_rows() && !Relayed && norm_.shape.slots == 0) {
+      SpreadSums sums(mailbox, norm_.shape.warps);
+      sound = normalize(mailbox, seat_.first_row, row, sums, sound);
+    } else if (has_rows()) {
+      SharedSums sums(storage, seat_.slot, seat_.slot * norm_.shape.warps, norm_.shape.warps);
+      KINGPOST_NO_UNROLL
+      for (std::uint32_t index = seat_.first_row;;) {
+        sound = normalize(mailbox, index, row, sums, sound);
+        index += seat_.row_step;
+        if (!sound || index >= norm_.rows) break;
+        load(index, row);
       }
     }
     session.leave(sound, call_);
@@ -122,6 +130,12 @@ class NormPackets {
  private:
   using Part = RowPart<Format, 1, Held, Aligned>;
   using Pieces = typename Part::Pieces;
+
+  /// In one hop, `sums` starts as this rank's own term.
+  struct Row {
+    Pieces sums;
+    Pieces residual;
+  };
 
   /// This warp's rows, and its part of each. Neighbours lie in different blocks.
   struct Seat {
@@ -157,39 +171,55 @@ class NormPackets {
     return row * norm_.row_bytes + part_.column();
   }
 
-  KINGPOST_INLINE void load_own(std::uint32_t row, Pieces& words) const {
-    part_.load_row(call_.input + row * norm_.row_bytes, words);
+  [[nodiscard]] KINGPOST_INLINE bool has_rows() const { return seat_.first_row < norm_.rows; }
+
+  KINGPOST_INLINE void load(std::uint32_t index, Row& row) const {
+    if (!Relayed) part_.load_row(part_.row_of(call_.input, index), row.sums);
+    part_.load_residual(index, row.residual);
+  }
+
+  KINGPOST_INLINE void load_first(Row& row) {
+    load(seat_.first_row, row);
+    part_.load_constants();
   }
 
   /// A word is sent by the thread that will store over it, if the call is in place.
-  KINGPOST_INLINE void send_rows(const Mailbox& mailbox, Pieces& words) const {
+  KINGPOST_INLINE void send_rows(const Mailbox& mailbox, const Pieces& first) const {
+    if (has_rows()) send_row(mailbox, seat_.first_row, first);
     KINGPOST_NO_UNROLL
-    for (std::uint32_t row = seat_.first_row; row < norm_.rows; row += seat_.row_step) {
-      if (row != seat_.first_row) load_own(row, words);
-      KINGPOST_NO_UNROLL
-      for (int distance = 1; distance < workspace_.size; ++distance) {
-        Packet* const packets =
-            mailbox.packet(workspace_.peer_after(distance), workspace_.rank, offset_of(row));
-        KINGPOST_UNROLL
-        for (int piece = 0; piece < Held; ++piece) {
-          store_pair_if(part_.has(piece), packets + piece * warp_width,
-                        mailbox.pack(words[piece][0]));
-        }
+    for (std::uint32_t row = seat_.first_row + seat_.row_step; row < norm_.rows;
+         row += seat_.row_step) {
+      Pieces words;
+      part_.load_row(part_.row_of(call_.input, row), words);
+      send_row(mailbox, row, words);
+    }
+  }
+
+  KINGPOST_INLINE void send_row(const Mailbox& mailbox, std::uint32_t row,
+                                const Pieces& words) const {
+    const auto send_to = [&](int peer) {
+      Packet* const packets = mailbox.packet(peer, workspace_.rank, offset_of(row));
+      KINGPOST_UNROLL
+      for (int piece = 0; piece < Held; ++piece) {
+        store_pair_if(part_.has(piece), packets + piece * warp_width,
+                      mailbox.pack(words[piece][0]));
       }
+    };
+    if constexpr (Sources == 1) {
+      send_to(1 - workspace_.rank);
+    } else {
+      KINGPOST_NO_UNROLL
+      for (int distance = 1; distance < workspace_.size; ++distance)
+        send_to(workspace_.peer_after(distance));
     }
   }
 
   template <class Sums>
-  KINGPOST_INLINE bool normalize_rows(const Mailbox& mailbox, Sums& sums, bool sound) const {
-    KINGPOST_NO_UNROLL
-    for (std::uint32_t row = seat_.first_row; row < norm_.rows; row += seat_.row_step) {
-      const auto sum = [&](Pieces& words) {
-        return sound &&
-               (Relayed ? take_relayed(mailbox, row, words) : sum_ranks(mailbox, row, words));
-      };
-      if (!part_.normalize(row, sum, sums)) return false;
-    }
-    return true;
+  KINGPOST_INLINE bool normalize(const Mailbox& mailbox, std::uint32_t index, Row& row, Sums& sums,
+                                 bool sound) const {
+    sound = sound && (Relayed ? take_relayed(mailbox, index, row.sums)
+                              : sum_ranks(mailbox, index, row.sums));
+    return part_.normalize(index, row.residual, row.sums, sound, sums);
   }
 
   /// A packet that need not come counts as arrived, and as zero.
@@ -225,7 +255,6 @@ class NormPackets {
   KINGPOST_INLINE bool sum_ranks(const Mailbox& mailbox, std::uint32_t row, Pieces& words) const {
     const int rank = workspace_.rank;
     const auto summer = Part::summer();
-    load_own(row, words);
     if constexpr (Sources == 1) {
       // Two ranks, whose sum does not depend on the order.
       std::uint64_t theirs[1][Held];

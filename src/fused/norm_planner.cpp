@@ -20,6 +20,11 @@ constexpr std::size_t held_vectors = 4;
 /// A row's warps in several blocks take a hop more, in which an SM could store this much.
 constexpr std::size_t spread_cost_bytes = 40 << 10;
 
+/// The most that a block stages as one team.
+constexpr std::size_t one_team_bytes = 64 << 10;
+/// A CPU's chunks stay in its cache.
+constexpr std::size_t cpu_chunk_bytes = 128 << 10;
+
 std::uint32_t narrow(std::size_t value) { return static_cast<std::uint32_t>(value); }
 
 /// The thinnest parts with which `warps` warps have `rows` rows under way, or as many as they can.
@@ -81,8 +86,11 @@ class NormPlanner {
     call_.plan.relayed = relayed;
     const std::size_t rows = norm_.rows;
     std::size_t blocks = std::min(rows, max_blocks_);
-    norm_.shape =
-        shape_rows(norm_.row_bytes, word_bytes, divide_up(rows, blocks), block_warps, held_limit);
+    // A short call's last warp is better left to the headers.
+    const bool spares_warp = !relayed && ranks_ == 2 && rows == blocks &&
+                             norm_.row_bytes <= block_warps * 2 * lanes * word_bytes;
+    norm_.shape = shape_rows(norm_.row_bytes, word_bytes, divide_up(rows, blocks),
+                             block_warps - (spares_warp ? 1 : 0), held_limit);
     std::size_t warps = std::size_t{norm_.shape.slots} * norm_.shape.warps;
     if (relayed) {
       assign_owners(workspace_.size, max_ranks, call_);
@@ -125,18 +133,22 @@ class NormPlanner {
     }
     const std::size_t most_teams = std::min(room / team_bytes(1), rows);
     const std::size_t blocks = std::min(most_teams, max_blocks_);
+    // A second team hides the first's waits, but their fences slow each other.
+    const int tuned_teams = call_.bytes / blocks > one_team_bytes ? 2 : 1;
     const std::size_t fitting_teams =
         block_warps / divide_up(row_bytes, held_vectors * lanes * vector_bytes);
-    const std::size_t block_teams = std::bit_floor(
-        std::max<std::size_t>(std::min<std::size_t>({on_gpu_ ? settings_.teams.value_or(2) : 1U,
-                                                     most_teams / blocks, fitting_teams}),
-                              1));
+    const std::size_t block_teams = std::bit_floor(std::max<std::size_t>(
+        std::min<std::size_t>({on_gpu_ ? settings_.teams.value_or(tuned_teams) : 1U,
+                               most_teams / blocks, fitting_teams}),
+        1));
     const std::size_t teams = blocks * block_teams;
     const std::size_t team_rows = divide_up(rows, teams);
 
-    const std::size_t wanted_bytes = settings_.chunk_bytes.value_or(64 << 10);
+    const std::size_t wanted_bytes =
+        settings_.chunk_bytes.value_or(on_gpu_ ? GrainDivisor::offset_limit : cpu_chunk_bytes);
     std::size_t chunk_rows = std::clamp<std::size_t>(
-        std::min(wanted_bytes, GrainDivisor::offset_limit) / row_bytes, 1, team_rows);
+        std::min({wanted_bytes, GrainDivisor::offset_limit, room / teams / 2}) / row_bytes, 1,
+        team_rows);
     while (teams * team_bytes(chunk_rows) > room) --chunk_rows;
     // Steps of equal length.
     chunk_rows = divide_up(team_rows, divide_up(team_rows, chunk_rows));

@@ -26,6 +26,14 @@ KINGPOST_COLD void store_ragged(std::byte* address, std::uint32_t bytes, std::ui
   }
 }
 
+/// A call would spill the row.
+struct InlineDivide {
+  KINGPOST_INLINE float operator()(float a, float b) const {
+    asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+};
+
 /// Adds each of the `Count` values over the warp's lanes, and then the results, all as a tree over
 /// neighbours. Each round halves the values that a lane holds, so it takes few shuffles.
 template <int Count>
@@ -113,11 +121,19 @@ class RowPart {
   }
   KINGPOST_INLINE static Summer summer() { return Summer(FixedOperator<Op::sum>()); }
 
-  /// `address` is that of the piece. What lies past the row's end is zero.
+  template <class Byte>
+  KINGPOST_INLINE Byte* row_of(Byte* buffer, std::uint32_t row) const {
+    return buffer + std::size_t{row} * norm_.row_bytes;
+  }
+
+  /// A piece's offset in the row. Aligned pieces past the end repeat the last, so that their loads
+  /// need no condition. They count for nothing.
+  [[nodiscard]] KINGPOST_INLINE std::uint32_t offset(int piece) const {
+    return smaller(column_ + piece * stride_bytes, Aligned ? end_ - piece_bytes : end_);
+  }
+
+  /// `address` is that of the piece. Other than aligned ones, it is zero past the row's end.
   KINGPOST_INLINE void load(const std::byte* address, int piece, Piece& words) const {
-    KINGPOST_UNROLL
-    for (int word = 0; word < Words; ++word) words[word] = 0;
-    if (!has(piece)) return;
     if constexpr (!Aligned) {
       KINGPOST_UNROLL
       for (int word = 0; word < Words; ++word)
@@ -133,26 +149,31 @@ class RowPart {
 
   KINGPOST_INLINE void load_row(const std::byte* row, Pieces& pieces) const {
     KINGPOST_UNROLL
-    for (int piece = 0; piece < Held; ++piece)
-      load(row + column_ + piece * stride_bytes, piece, pieces[piece]);
+    for (int piece = 0; piece < Held; ++piece) load(row + offset(piece), piece, pieces[piece]);
   }
 
   /// After the wait for the previous kernel.
   KINGPOST_INLINE void load_constants() {
-    load_row(norm_.weight, weights_);
+    if (keeps_weights) load_row(norm_.weight, weights_);
     if (norm_.scale != nullptr) scale_ = *norm_.scale;
   }
 
-  /// For all of the row's warps. `sum(pieces)` fetches the sums of x, and says whether they came.
-  template <class Sum, class Exchange>
-  KINGPOST_INLINE bool normalize(std::uint32_t row, Sum sum, Exchange& exchange) const {
-    std::byte* const residual = norm_.residual + std::size_t{row} * norm_.row_bytes;
-    Pieces values;
-    load_row(residual, values);
-    Pieces sums = {};
-    const bool arrived = sum(sums);
-    __syncwarp();
+  KINGPOST_INLINE void load_residual(std::uint32_t row, Pieces& pieces) const {
+    load_row(row_of(norm_.residual, row), pieces);
+  }
 
+  /// Brings the warp's part of a row into the L2 cache, a line for each lane.
+  KINGPOST_INLINE void prefetch(const std::byte* buffer, std::uint32_t row) const {
+    constexpr std::uint32_t cache_line_bytes = 128;
+    const std::uint32_t column = column_ + lane_index() * (cache_line_bytes - piece_bytes);
+    if (column < end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(row_of(buffer, row) + column));
+  }
+
+  /// For all of the row's warps. `values` is the residual, and `arrived` whether `sums` came.
+  template <class Exchange>
+  KINGPOST_INLINE bool normalize(std::uint32_t row, Pieces& values, const Pieces& sums,
+                                 bool arrived, Exchange& exchange) const {
+    __syncwarp();
     float squares[Held];
     KINGPOST_UNROLL
     for (int piece = 0; piece < Held; ++piece) {
@@ -160,20 +181,29 @@ class RowPart {
       for (int word = 0; word < Words; ++word) {
         values[piece][word] = summer().add_two(sums[piece][word], values[piece][word]);
       }
-      squares[piece] = sum_of_squares(values[piece]);
+      squares[piece] = has(piece) ? sum_of_squares(values[piece]) : 0;
     }
+    Pieces weights;
+    get_weights(weights);
     float totals[1] = {sum_tree(squares)};
-    const bool sound =
-        exchange.exchange(row, part_, totals[0], arrived, [&] { store_row(residual, values); });
+    const bool sound = exchange.exchange(row, part_, totals[0], arrived,
+                                         [&] { store_row(row_of(norm_.residual, row), values); });
     if (!sound) return false;
+    KINGPOST_UNROLL
+    for (Piece& piece : values) {
+      // Otherwise the row is kept as floats too, in twice the registers.
+      KINGPOST_UNROLL
+      for (std::uint64_t& word : piece) asm volatile("" : "+l"(word));
+    }
     if (lane_index() >= norm_.shape.warps) totals[0] = 0;
-    const Reducer<Format, ScaledSum> scaler(Reduction{.scale = norm_.factor(sum_tree(totals))});
+    const Reducer<Format, ScaledSum> scaler(
+        Reduction{.scale = norm_.factor(sum_tree(totals), InlineDivide())});
     KINGPOST_UNROLL
     for (int piece = 0; piece < Held; ++piece) {
       KINGPOST_UNROLL
       for (int word = 0; word < Words; ++word) {
         values[piece][word] =
-            multiply(scaler.finish(scaler.start(values[piece][word])), weights_[piece][word]);
+            multiply(scaler.finish(scaler.start(values[piece][word])), weights[piece][word]);
       }
     }
     if (norm_.output_type == DataType::float8_e4m3) {
@@ -181,13 +211,29 @@ class RowPart {
     } else if (norm_.output_type == DataType::float8_e5m2) {
       store_quantized<Float8E5M2>(row, values);
     } else {
-      store_row(call_.output + std::size_t{row} * norm_.row_bytes, values);
+      store_row(row_of(call_.output, row), values);
     }
     return true;
   }
 
  private:
   static constexpr int word_elements = Summer::word_elements;
+  /// Longer parts need the registers while they load, and take their weights from the L1 cache.
+  static constexpr bool keeps_weights = Words == 1 || !Aligned;
+
+  KINGPOST_INLINE void get_weights(Pieces& weights) const {
+    KINGPOST_UNROLL
+    for (int piece = 0; piece < Held; ++piece) {
+      if constexpr (keeps_weights) {
+        KINGPOST_UNROLL
+        for (int word = 0; word < Words; ++word) weights[piece][word] = weights_[piece][word];
+      } else {
+        asm volatile("ld.global.ca.v2.u64 {%0, %1}, [%2];"
+                     : "=l"(weights[piece][0]), "=l"(weights[piece][1])
+                     : "l"(norm_.weight + offset(piece)));
+      }
+    }
+  }
 
   [[nodiscard]] KINGPOST_INLINE std::uint32_t bytes_of_word(int piece, int word) const {
     return smaller(end_ - smaller(column_ + piece * stride_bytes + 8 * word, end_), 8U);
@@ -224,7 +270,7 @@ class RowPart {
     KINGPOST_UNROLL
     for (int piece = 0; piece < Held; ++piece) {
       std::byte* const address = row + column_ + piece * stride_bytes;
-      if (!has(piece)) break;
+      if (!has(piece)) continue;
       if constexpr (!Aligned) {
         KINGPOST_UNROLL
         for (int word = 0; word < Words; ++word)
@@ -240,7 +286,7 @@ class RowPart {
   template <class Float8>
   KINGPOST_INLINE void store_quantized(std::uint32_t row, const Pieces& pieces) const {
     constexpr int count = Words * word_elements;
-    const Reducer<Float8, ScaledSum> quantizer(Reduction{.scale = exact_divide(1.0F, scale_)});
+    const Reducer<Float8, ScaledSum> quantizer(Reduction{.scale = InlineDivide()(1.0F, scale_)});
     std::byte* const first =
         call_.output + (std::size_t{row} * norm_.row_bytes + column_) / Summer::element_bytes;
     KINGPOST_UNROLL
