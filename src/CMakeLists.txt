@@ -26,10 +26,6 @@ add_library(kingpost SHARED
   communicator/tuning.cpp
   communicator/window.cpp
   communicator/windows.cpp
-  cpu/backend.cpp
-  cpu/blocks.cpp
-  cpu/pool.cpp
-  cpu/vector_atom.cpp
   status/processes.cpp
   status/report.cpp
   status/snapshot.cpp
@@ -54,4 +50,5 @@ else()
   target_sources(kingpost PRIVATE cuda/absent.cpp)
 endif()
 include(fused/sources.cmake)
+include(cpu/sources.cmake)
 include(tables/sources.cmake)

@@ -78,6 +78,12 @@ add_test(NAME socket-other-user COMMAND kingpost-socket-tests --gtest_filter=Oth
 set_tests_properties(socket socket-other-user PROPERTIES TIMEOUT 120)
 set_tests_properties(socket-other-user PROPERTIES SKIP_REGULAR_EXPRESSION "needs root")
 
+add_executable(kingpost-atom-tests atom/vector_atom_test.cpp support/reference.cpp)
+target_include_directories(kingpost-atom-tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(kingpost-atom-tests PRIVATE kingpost::kingpost GTest::gtest_main)
+set_source_files_properties(atom/vector_atom_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+add_test(NAME vector-atom COMMAND kingpost-atom-tests)
+
 if(TARGET kingpost-soak)
   add_test(NAME soak-calls COMMAND kingpost-soak --seed 1 --device cpu --calls 20000)
   add_test(NAME soak-large-calls

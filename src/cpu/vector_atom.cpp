@@ -1,12 +1,20 @@
-// The reduce loops. They are plain loops over a block of elements, which the compiler turns into
-// vector code once for each instruction set. The baseline is SSE2 on x86 and NEON on Arm.
+// The reduce loops. The common floats have those of float_loops.hpp. The others are plain loops
+// over a block of elements, which the compiler turns into vector code once for each instruction
+// set. The baseline is SSE2 on x86 and NEON on Arm.
 #include "cpu/vector_atom.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "communicator/reducers.hpp"
+#include "cpu/float_loops.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -50,10 +58,9 @@ void reduce_blocks(Operator op, Sources sources, Destinations destinations, std:
 /// The elements after the last whole block.
 template <class Reducer>
 [[gnu::noinline]] void reduce_tail(Reduction reduction, Sources sources, Destinations destinations,
-                                   std::size_t bytes) {
+                                   std::size_t bytes, std::size_t block_bytes) {
   const Reducer reducer(reduction);
-  for (std::size_t offset = bytes - bytes % (block_count * Reducer::element_bytes); offset < bytes;
-       offset += 8) {
+  for (std::size_t offset = bytes - bytes % block_bytes; offset < bytes; offset += 8) {
     const auto length = static_cast<std::uint32_t>(std::min<std::size_t>(bytes - offset, 8));
     const auto word = [&](const std::byte* source) {
       return length == 8 ? load_word(source + offset) : load_bytes(source + offset, length);
@@ -79,11 +86,25 @@ void multicast(const std::byte* source, Destinations destinations, std::size_t b
   }
 }
 
-template <class Reducer>
+template <class Format>
+constexpr std::optional<FloatFormat> float_format() {
+  if (std::is_same_v<Format, Native<float>>) return FloatFormat::float32;
+  if (std::is_same_v<Format, BFloat16>) return FloatFormat::bfloat16;
+  if (std::is_same_v<Format, Float16>) return FloatFormat::float16;
+  return std::nullopt;
+}
+
+/// `FoldFloats` is null for an instruction set that has no float loops.
+template <class Reducer, auto FoldFloats>
 void reduce_all(Reduction reduction, Sources sources, Destinations destinations,
                 std::size_t bytes) {
   if constexpr (!Reducer::reduces) {
     multicast(sources[0], destinations, bytes);
+  } else if constexpr (constexpr auto format = float_format<typename Reducer::Format>();
+                       format && !std::is_null_pointer_v<decltype(FoldFloats)>) {
+    FoldFloats({*format, reduction, sources.data(), sources.size(), destinations.data(),
+                destinations.size(), bytes - bytes % float_block_bytes});
+    reduce_tail<Reducer>(reduction, sources, destinations, bytes, float_block_bytes);
   } else {
     // A constant operator lets the compiler drop the others from each loop.
     const auto with = [&](Op op) {
@@ -101,7 +122,8 @@ void reduce_all(Reduction reduction, Sources sources, Destinations destinations,
     } else {
       with(reduction.op == Op::min ? Op::min : Op::max);
     }
-    reduce_tail<Reducer>(reduction, sources, destinations, bytes);
+    reduce_tail<Reducer>(reduction, sources, destinations, bytes,
+                         block_count * Reducer::element_bytes);
   }
 }
 
@@ -109,17 +131,28 @@ template <class Reducer>
 struct Baseline {
   [[gnu::flatten]] static void loop(Reduction reduction, Sources sources, Destinations destinations,
                                     std::size_t bytes) {
-    reduce_all<Reducer>(reduction, sources, destinations, bytes);
+#ifdef __aarch64__
+    reduce_all<Reducer, fold_floats_neon>(reduction, sources, destinations, bytes);
+#else
+    reduce_all<Reducer, nullptr>(reduction, sources, destinations, bytes);
+#endif
   }
 };
 
 #ifdef __x86_64__
+/// Older versions of Clang do not know it in __builtin_cpu_supports.
+bool has_f16c() {
+  std::array<unsigned, 4> registers = {};
+  auto& [eax, ebx, ecx, edx] = registers;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
 template <class Reducer>
 struct Avx2 {
   [[gnu::flatten, gnu::target("avx2")]] static void loop(Reduction reduction, Sources sources,
                                                          Destinations destinations,
                                                          std::size_t bytes) {
-    reduce_all<Reducer>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, fold_floats_avx2>(reduction, sources, destinations, bytes);
   }
 };
 
@@ -127,7 +160,7 @@ template <class Reducer>
 struct Avx512 {
   [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void loop(
       Reduction reduction, Sources sources, Destinations destinations, std::size_t bytes) {
-    reduce_all<Reducer>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, fold_floats_avx512>(reduction, sources, destinations, bytes);
   }
 };
 #endif
@@ -146,7 +179,7 @@ std::vector<AtomKind> vector_atoms() {
       __builtin_cpu_supports("avx512vl")) {
     atoms.push_back(AtomKind::avx512);
   }
-  if (__builtin_cpu_supports("avx2")) atoms.push_back(AtomKind::avx2);
+  if (__builtin_cpu_supports("avx2") && has_f16c()) atoms.push_back(AtomKind::avx2);
 #endif
   atoms.push_back(AtomKind::baseline);
   return atoms;
