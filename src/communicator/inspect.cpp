@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "communicator/inspect.hpp"
 #include "communicator/rank.hpp"
 #include "tables/choice.hpp"
 #include "text.hpp"
@@ -33,6 +34,10 @@ std::string last_modes(const Communicator& communicator) {
   const Rank::Use engine(Access::rank(communicator));
   std::uint64_t modes = 0;
   engine->backend().copy(&modes, &engine->workspace().local->modes, sizeof modes);
+  return mode_names(modes);
+}
+
+std::string mode_names(std::uint64_t modes) {
   std::string names;
   for (const auto& [bit, name] :
        {std::pair(packet_mode, "packet"), {staged_mode, "staged"}, {direct_mode, "direct"}}) {
@@ -47,10 +52,7 @@ std::size_t packet_capacity_bytes(const Communicator& communicator) {
 
 std::vector<std::size_t> plan_thresholds(const Communicator& communicator, Operation operation) {
   const Rank::Use engine(Access::rank(communicator));
-  for (const Collective& collective :
-       {collectives::all_reduce, collectives::all_gather, collectives::reduce_scatter,
-        collectives::all_to_all, collectives::broadcast, collectives::reduce, collectives::gather,
-        collectives::scatter}) {
+  for (const Collective& collective : data_collectives) {
     if (collective.operation == operation) return engine->planner().thresholds(collective);
   }
   return {};

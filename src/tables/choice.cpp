@@ -50,21 +50,12 @@ std::optional<std::string> find_misfit(const Table& table, const Machine& machin
   return std::nullopt;
 }
 
-Table load(std::string_view entry) {
-  if (const Table* const built_in = find_built_in_table(entry)) return *built_in;
-  if (entry.find_first_of("/.") == std::string_view::npos) {
-    refuse(quote(entry), " is not one of auto, ", built_in_names(), "; for a file, write ./",
-           entry);
-  }
-  return read_table(std::string(entry));
-}
-
 Table choose(std::string_view setting, const Machine& machine, int ranks) {
   const bool on_gpu = machine.topology != Topology::cpu;
   // All are read first, so that damage is found whichever serves.
   std::vector<Table> tables;
   for (const std::string_view entry : items_of(setting, ':')) {
-    tables.push_back(entry == "auto" ? built_in_table_for(machine) : load(entry));
+    tables.push_back(entry == "auto" ? built_in_table_for(machine) : load_table(entry));
   }
   std::optional<std::string> misfit;
   for (const Table& table : tables) {
@@ -86,6 +77,15 @@ Table choose(std::string_view setting, const Machine& machine, int ranks) {
 }
 
 }  // namespace
+
+Table load_table(std::string_view entry) {
+  if (const Table* const built_in = find_built_in_table(entry)) return *built_in;
+  if (entry.find_first_of("/.") == std::string_view::npos) {
+    refuse(quote(entry), " is not one of auto, ", built_in_names(), "; for a file, write ./",
+           entry);
+  }
+  return read_table(std::string(entry));
+}
 
 Table choose_table(std::string_view setting, const Machine& machine, int ranks) {
   try {

@@ -8,6 +8,9 @@
 
 namespace kingpost::detail {
 
+/// A built-in table's name, or a path, which has a slash or a dot.
+Table load_table(std::string_view entry);
+
 /// `setting` is the value of KINGPOST_TABLE. Throws std::invalid_argument, with the line and the
 /// cause, if a file that it names is damaged or if none of its tables suits the machine.
 Table choose_table(std::string_view setting, const Machine& machine, int ranks);
