@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterator
 
 import kingpost
-from kingpost._doctor.child import run_child
+from kingpost._doctor.child import positive_seconds, run_child
 from kingpost._doctor.finding import Finding
 from kingpost._doctor.host import check_host
+from kingpost._doctor.tables import check_table
 from kingpost._doctor.variables import FOR_SHARING, check_settings, check_sharing
 from kingpost._paths import EXECUTABLES
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=positive_seconds,
         default=60.0,
         metavar="SECONDS",
         help="how long the driver and each trial may take (default: 60)",
@@ -42,6 +43,7 @@ def _examine(seconds: float) -> Iterator[Finding]:
     survey = _survey_gpus(seconds)
     yield from survey
 
+    yield check_table("CPU table", "cpu", 2, seconds)
     launcher = [sys.executable, "-m", "kingpost", "run", "-n", "2"]
     bench = [str(EXECUTABLES / "kingpost-bench"), "--processes", "--sizes=1K,1M", "--calls=1"]
     yield _trial("CPU calls", "2 processes", [*launcher, *bench, "--repeats=1"], seconds)
@@ -49,6 +51,7 @@ def _examine(seconds: float) -> Iterator[Finding]:
     gpus = sum(each.level == "ok" and each.subject.startswith("cuda:") for each in survey)
     if gpus == 0 or any(each.level == "problem" for each in survey):
         return
+    yield check_table("GPU table", "gpus" if gpus > 1 else "cuda", max(gpus, 2), seconds)
     yield from check_sharing()
     soak = ["env", *(f"{name}={value}" for name, value in FOR_SHARING.items())]
     soak += [str(EXECUTABLES / "kingpost-soak"), "--seed=1", "--calls=768", "--replays=2"]
@@ -79,9 +82,3 @@ def _trial(subject: str, ranks: str, command: list[str], seconds: float) -> Find
         return Finding("ok", subject, f"right results on {ranks}")
     remedy = f"mend any problem above, then try: {' '.join(command)}"
     return Finding("problem", subject, outcome.complaint(seconds), remedy)
-
-
-def _seconds(text: str) -> float:
-    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-    return float(text)

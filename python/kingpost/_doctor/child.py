@@ -1,5 +1,6 @@
 """Runs the checks that could hang or crash, each in a process of its own."""
 
+import argparse
 import contextlib
 import os
 import signal
@@ -44,3 +45,10 @@ def run_child(command: Sequence[str], seconds: float) -> Outcome:
         output.seek(0)
         errors.seek(0)
         return Outcome(status, output.read(), errors.read())
+
+
+def positive_seconds(text: str) -> float:
+    """Reads a flag that limits a child's time."""
+    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)

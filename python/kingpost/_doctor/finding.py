@@ -14,8 +14,8 @@ class Finding(NamedTuple):
     def render(self) -> str:
         lines = self.text.splitlines() + ([f"-> {self.remedy}"] if self.remedy else [])
         head = f"{self.level:<8} {self.subject:<17} "
-        return head + ("\n" + " " * len(head)).join(map(_printable, lines))
+        return head + ("\n" + " " * len(head)).join(map(printable, lines))
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -41,6 +41,8 @@ def check_sharing() -> Iterator[Finding]:
 
 
 def _judge(name: str, value: str) -> Finding:
+    if name == "KINGPOST_TABLE":  # Judging it can need the driver, so tables.py does that.
+        return Finding("note", "settings", f"{name}={value}")
     if refusal := _refusal(name, value):
         return Finding("problem", "settings", refusal, f"correct or unset {name}")
     # A setting that the library reads is one for which it refuses nonsense.
