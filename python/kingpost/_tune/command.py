@@ -87,7 +87,7 @@ def _tune(args: argparse.Namespace, draft: Path) -> tuple[Table, dict[Key, float
     os.environ["KINGPOST_TABLE"] = str(draft)
     # A CPU's widest vectors come first, and serve all calls anyway.
     atoms = machine["atoms"][:1] if settings.device == "cpu" else machine["atoms"]
-    gains = Search(table, list(shown), settings.sizes, flags, atoms, machine["teams"], draft).run()
+    gains = Search(table, list(shown), settings, flags, atoms, machine["teams"], draft).run()
     _spread(table, start, sorted(shown))
     table.comments = [
         f"Measured by Kingpost {kingpost.__version__} on {datetime.now(timezone.utc):%Y-%m-%d}: "

@@ -28,12 +28,12 @@ class Link(NamedTuple):
 
     @property
     def scale(self) -> int:
-        """How many times 32 blocks and 32 MiB it takes to fill the link.
+        """How many times 32 MiB of workspace it takes to fill the link.
 
-        An SM stores about 50 GB/s, and a staged call stores each byte twice. With 32 MiB a team has
-        under 2 MiB in flight, which must last while the other team waits for a fence and a hop.
+        With 32 MiB, the first teams of all blocks have about 1.7 MB in flight together. That must
+        last while the second teams wait for a fence and a hop.
         """
-        return math.ceil(2 * self.gigabytes_per_second / 50 / 32)
+        return max(round(1e3 * self.gigabytes_per_second * 1.5 * self.round_trip_us / 1.7e6), 1)
 
 
 _PAPER = "Both are from arXiv 2609.36954."
@@ -105,7 +105,10 @@ class Plan(NamedTuple):
 
     def variant(self) -> str:
         packets = "all" if self.mode == "packet" else "0"
-        cells = {"one_hop": "0" if self.relayed else "all", "packets": packets}
+        cells = {
+            "one_hop": "0" if self.relayed or self.mode == "direct" else "all",
+            "packets": packets,
+        }
         cells |= {"staged": self.direction, "direct": self.direction}
         # Blocks work side by side, so one has the path of all.
         return f"blocks=1,{variant_of(cells)}"
@@ -193,7 +196,7 @@ def _empty_table(link: Link) -> Table:
         link.source,
     ]
     rows = {(name, n): Row(_START) for name in COLLECTIVES for n in range(1, MAX_RANKS + 1)}
-    head |= {"max_blocks": str(32 * link.scale), "workspace": f"{32 * link.scale}M"}
+    head |= {"max_blocks": "32", "workspace": f"{32 * link.scale}M"}
     return Table(head, rows, comments)
 
 

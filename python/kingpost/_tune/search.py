@@ -9,10 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kingpost._paths import EXECUTABLES
 from kingpost._tune import limits
 from kingpost._tune.table import COLLECTIVES, Table, variant_of
-from kingpost.bench import _jobs, _runner
+from kingpost.bench import _runner
+from kingpost.bench._jobs import Job, Schedule
 from kingpost.bench._report import Row as Timing
+from kingpost.bench._report import Settings
 
 # A change must gain this much. Less is within the noise.
 _MARGIN = 1.02
@@ -32,7 +35,7 @@ class Search:
     table: Table
     """The rows of `ranks` are changed in place."""
     ranks: Sequence[int]
-    sizes: Sequence[int]
+    settings: Settings
     flags: Sequence[str]
     """For the benchmark."""
     atoms: Sequence[str]
@@ -65,7 +68,7 @@ class Search:
         ratios: dict[Key, list[float]] = defaultdict(list)
         for buffers in ("ordinary", "window"):
             for key, timings in self._time(
-                buffers, COLLECTIVES, self.sizes, [old, "default"]
+                buffers, COLLECTIVES, self.settings.sizes, [old, "default"]
             ).items():
                 ratios[key].append(_mean(timings[old]) / _mean(timings["default"]))
         gains = {key: statistics.geometric_mean(both) for key, both in ratios.items()}
@@ -85,7 +88,7 @@ class Search:
         ]
         present = variant_of(fixed)
         variants = {variant_of({**fixed, **cells}): cells for cells in candidates}
-        sizes = [max(self.sizes[-1] >> shift, 1024) for shift in (6, 3, 0)]
+        sizes = [max(self.settings.sizes[-1] >> shift, 1024) for shift in (6, 3, 0)]
         for key, timings in self._time(buffers, COLLECTIVES, sizes, [present, *variants]).items():
             means = {variant: _mean(by_size) for variant, by_size in timings.items()}
             best = min(variants, key=means.__getitem__)
@@ -95,7 +98,7 @@ class Search:
     def _fit(self, buffers: str, collectives: Sequence[str], columns: Sequence[str]) -> None:
         _say(f"{', '.join(columns)} for {', '.join(collectives)}")
         variants = [variant_of(regime) for regime in limits.regimes(columns)]
-        for key, timings in self._time(buffers, collectives, self.sizes, variants).items():
+        for key, timings in self._time(buffers, collectives, self.settings.sizes, variants).items():
             row = self.table.rows[key]
             known = {column: row.cells[column] for column in columns}
             self.table.rows[key] = row.with_cells(_fit_row(known, timings))
@@ -111,7 +114,9 @@ class Search:
         lists = {"ranks": self.ranks, "collectives": collectives, "sizes": sorted(set(sizes))}
         flags = [f"--{name}={','.join(map(str, values))}" for name, values in lists.items()]
         flags += [*self.flags, f"--buffers={buffers}", *(f"--variant={v}" for v in variants)]
-        report = _runner.run(_jobs.schedule(flags, None, None))
+        cells = len(self.ranks) * len(collectives) * len(sizes)
+        job = Job("the benchmark", [str(EXECUTABLES / "kingpost-bench"), *flags], cells)
+        report = _runner.run(Schedule(self.settings, None, [job]))
         if report.failures:
             raise MeasurementError(report.failures[0])
         timings: Timings = defaultdict(lambda: defaultdict(dict))
