@@ -1,14 +1,15 @@
 // The float loops, once for all instruction sets, in the compiler's vector types. They give the
 // bits of atom/formats.hpp and atom/operators.hpp.
 //
-// `Set` offers the types Floats, Words and SignedWords, and `load_halves` and `round_to_halves`. It
+// `Set` offers the types Floats, Words and SignedWords, `load_halves` and `round_to_halves`, and
+// `stream` and `finish_streams`, which puts those stores before later ones. It
 // is local to the file that includes this one, so no code for one set can stand in for another's.
 // For the same reason nothing here calls an inline function that is not a template over `Set`.
 #pragma once
 
 #include <cstring>
 
-#include "cpu/float_loops.hpp"
+#include "cpu/vector_loops.hpp"
 
 namespace kingpost::detail {
 
@@ -30,6 +31,8 @@ class FloatVectors {
   using Floats = typename Set::Floats;
   using Words = typename Set::Words;
   using SignedWords = typename Set::SignedWords;
+  static constexpr std::size_t line = 64;
+  static constexpr std::size_t ahead_bytes = 512;
 
   template <class To, class From>
   static To as(From from) {
@@ -124,7 +127,25 @@ class FloatVectors {
     constexpr std::size_t pairs = block_bytes / Format::bytes;
     // No store can change a copy.
     const FloatFolding folding = given;
+    const bool streams = folding.stores == Stores::streaming &&
+                         reinterpret_cast<std::uintptr_t>(folding.destinations[0]) % line == 0;
+    const std::size_t first_cached = streams ? 1 : 0;
+    // As in vector_copies.hpp. A source that is also a destination is asked for writing first.
+    const auto ask = [&](std::size_t offset) {
+      for (std::size_t i = first_cached; i < folding.destination_count; ++i) {
+        __builtin_prefetch(folding.destinations[i] + offset, 1, 3);
+      }
+      for (std::size_t i = 0; i < folding.source_count; ++i) {
+        __builtin_prefetch(folding.sources[i] + offset, 0, 2);
+      }
+    };
+    for (std::size_t offset = 0; offset < folding.bytes && offset < ahead_bytes; offset += line)
+      ask(offset);
+
     for (std::size_t offset = 0; offset < folding.bytes; offset += block_bytes) {
+      for (std::size_t later = offset + ahead_bytes;
+           later < offset + ahead_bytes + block_bytes && later < folding.bytes; later += line)
+        ask(later);
       Pair totals[pairs];
       for (std::size_t i = 0; i < pairs; ++i) {
         totals[i] = Format::widen(folding.sources[0] + offset + i * Format::bytes);
@@ -141,13 +162,18 @@ class FloatVectors {
         Format::narrow({finish(totals[i].first), finish(totals[i].second)},
                        results + i * Format::bytes / sizeof(Words));
       }
-      for (std::size_t destination = 0; destination < folding.destination_count; ++destination) {
+      for (std::size_t i = 0; streams && i < block_bytes / sizeof(Words); ++i) {
+        Set::stream(folding.destinations[0] + offset + i * sizeof(Words), results[i]);
+      }
+      for (std::size_t destination = first_cached; destination < folding.destination_count;
+           ++destination) {
         std::byte* const to = folding.destinations[destination] + offset;
         for (std::size_t i = 0; i < block_bytes / sizeof(Words); ++i) {
           store(to + i * sizeof(Words), results[i]);
         }
       }
     }
+    if (streams) Set::finish_streams();
   }
 
   template <class Format>

@@ -1,7 +1,8 @@
-// The float loops for AVX2 with F16C.
+// The loops for AVX2 with F16C.
 #include <immintrin.h>
 
 #include "cpu/float_vectors.hpp"
+#include "cpu/vector_copies.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -19,9 +20,18 @@ struct Avx2 {
                               _mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
                                                _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT)));
   }
+
+  static void stream(std::byte* to, Words words) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __builtin_bit_cast(__m256i, words));
+  }
+  static void finish_streams() { _mm_sfence(); }
 };
 
 }  // namespace
+
+void copy_avx2(const Transfer& transfer, CopyHints hints) {
+  VectorCopies<Avx2>::copy(transfer, hints);
+}
 
 void fold_floats_avx2(const FloatFolding& folding) { FloatVectors<Avx2>::fold(folding); }
 

@@ -1,7 +1,8 @@
-// The float loops for AVX-512.
+// The loops for AVX-512.
 #include <immintrin.h>
 
 #include "cpu/float_vectors.hpp"
+#include "cpu/vector_copies.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -22,9 +23,18 @@ struct Avx512 {
     return __builtin_bit_cast(Words,
                               _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(low), high, 1));
   }
+
+  static void stream(std::byte* to, Words words) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __builtin_bit_cast(__m512i, words));
+  }
+  static void finish_streams() { _mm_sfence(); }
 };
 
 }  // namespace
+
+void copy_avx512(const Transfer& transfer, CopyHints hints) {
+  VectorCopies<Avx512>::copy(transfer, hints);
+}
 
 void fold_floats_avx512(const FloatFolding& folding) { FloatVectors<Avx512>::fold(folding); }
 

@@ -1,9 +1,10 @@
-// The float loops for NEON.
+// The loops for NEON.
 #ifdef __aarch64__
 
 #include <arm_neon.h>
 
 #include "cpu/float_vectors.hpp"
+#include "cpu/vector_copies.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -19,9 +20,16 @@ struct Neon {
   static Words round_to_halves(Floats first, Floats second) {
     return vreinterpretq_u32_f16(vcvt_high_f16_f32(vcvt_f16_f32(first), second));
   }
+  /// Arm cores notice by themselves when stores fill whole lines.
+  static void stream(std::byte* to, Words words) { std::memcpy(to, &words, sizeof words); }
+  static void finish_streams() {}
 };
 
 }  // namespace
+
+void copy_neon(const Transfer& transfer, CopyHints hints) {
+  VectorCopies<Neon>::copy(transfer, hints);
+}
 
 void fold_floats_neon(const FloatFolding& folding) { FloatVectors<Neon>::fold(folding); }
 

@@ -1,4 +1,4 @@
-// The reduce loops. The common floats have those of float_loops.hpp. The others are plain loops
+// The reduce loops. The common floats have those of vector_loops.hpp. The others are plain loops
 // over a block of elements, which the compiler turns into vector code once for each instruction
 // set. The baseline is SSE2 on x86 and NEON on Arm.
 #include "cpu/vector_atom.hpp"
@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "communicator/reducers.hpp"
-#include "cpu/float_loops.hpp"
+#include "cpu/vector_loops.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -95,7 +95,7 @@ constexpr std::optional<FloatFormat> float_format() {
 }
 
 /// `FoldFloats` is null for an instruction set that has no float loops.
-template <class Reducer, auto FoldFloats>
+template <class Reducer, auto FoldFloats, Stores Which>
 void reduce_all(Reduction reduction, Sources sources, Destinations destinations,
                 std::size_t bytes) {
   if constexpr (!Reducer::reduces) {
@@ -103,7 +103,7 @@ void reduce_all(Reduction reduction, Sources sources, Destinations destinations,
   } else if constexpr (constexpr auto format = float_format<typename Reducer::Format>();
                        format && !std::is_null_pointer_v<decltype(FoldFloats)>) {
     FoldFloats({*format, reduction, sources.data(), sources.size(), destinations.data(),
-                destinations.size(), bytes - bytes % float_block_bytes});
+                destinations.size(), bytes - bytes % float_block_bytes, Which});
     reduce_tail<Reducer>(reduction, sources, destinations, bytes, float_block_bytes);
   } else {
     // A constant operator lets the compiler drop the others from each loop.
@@ -127,14 +127,14 @@ void reduce_all(Reduction reduction, Sources sources, Destinations destinations,
   }
 }
 
-template <class Reducer>
+template <class Reducer, Stores Which>
 struct Baseline {
   [[gnu::flatten]] static void loop(Reduction reduction, Sources sources, Destinations destinations,
                                     std::size_t bytes) {
 #ifdef __aarch64__
-    reduce_all<Reducer, fold_floats_neon>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, fold_floats_neon, Which>(reduction, sources, destinations, bytes);
 #else
-    reduce_all<Reducer, nullptr>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, nullptr, Which>(reduction, sources, destinations, bytes);
 #endif
   }
 };
@@ -147,28 +147,44 @@ bool has_f16c() {
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
 
-template <class Reducer>
+template <class Reducer, Stores Which>
 struct Avx2 {
   [[gnu::flatten, gnu::target("avx2")]] static void loop(Reduction reduction, Sources sources,
                                                          Destinations destinations,
                                                          std::size_t bytes) {
-    reduce_all<Reducer, fold_floats_avx2>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, fold_floats_avx2, Which>(reduction, sources, destinations, bytes);
   }
 };
 
-template <class Reducer>
+template <class Reducer, Stores Which>
 struct Avx512 {
   [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void loop(
       Reduction reduction, Sources sources, Destinations destinations, std::size_t bytes) {
-    reduce_all<Reducer, fold_floats_avx512>(reduction, sources, destinations, bytes);
+    reduce_all<Reducer, fold_floats_avx512, Which>(reduction, sources, destinations, bytes);
   }
 };
 #endif
 
-template <template <class> class Instructions>
+/// Only the float loops can stream, so the others are compiled once.
+template <class Reducer>
+constexpr Stores possible(Stores wanted) {
+  if constexpr (Reducer::reduces) {
+    if (float_format<typename Reducer::Format>()) return wanted;
+  }
+  return Stores::cached;
+}
+
+template <template <class, Stores> class Instructions, Stores Wanted>
 constexpr auto loops = []<std::size_t... Index>(std::index_sequence<Index...>) {
-  return std::array<ReduceLoop, reducer_count>{Instructions<ReducerAt<Index>>::loop...};
+  return std::array<ReduceLoop, reducer_count>{
+      Instructions<ReducerAt<Index>, possible<ReducerAt<Index>>(Wanted)>::loop...};
 }(std::make_index_sequence<reducer_count>());
+
+template <template <class, Stores> class Instructions>
+ReduceLoop loop_of(std::size_t reducer, Stores stores) {
+  return stores == Stores::streaming ? loops<Instructions, Stores::streaming>[reducer]
+                                     : loops<Instructions, Stores::cached>[reducer];
+}
 
 }  // namespace
 
@@ -185,12 +201,24 @@ std::vector<AtomKind> vector_atoms() {
   return atoms;
 }
 
-ReduceLoop reduce_loop([[maybe_unused]] AtomKind instructions, std::size_t reducer) {
+ReduceLoop reduce_loop([[maybe_unused]] AtomKind instructions, std::size_t reducer, Stores stores) {
 #ifdef __x86_64__
-  if (instructions == AtomKind::avx512) return loops<Avx512>[reducer];
-  if (instructions == AtomKind::avx2) return loops<Avx2>[reducer];
+  if (instructions == AtomKind::avx512) return loop_of<Avx512>(reducer, stores);
+  if (instructions == AtomKind::avx2) return loop_of<Avx2>(reducer, stores);
 #endif
-  return loops<Baseline>[reducer];
+  return loop_of<Baseline>(reducer, stores);
+}
+
+CopyLoop copy_loop([[maybe_unused]] AtomKind instructions) {
+#ifdef __aarch64__
+  return copy_neon;
+#else
+#ifdef __x86_64__
+  if (instructions == AtomKind::avx512) return copy_avx512;
+  if (instructions == AtomKind::avx2) return copy_avx2;
+#endif
+  return [](const Transfer& transfer, CopyHints /*hints*/) { VectorAtom::copy(transfer); };
+#endif
 }
 
 }  // namespace kingpost::detail

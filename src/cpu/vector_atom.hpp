@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/vector_loops.hpp"
 #include "kingpost/atom/reducer.hpp"
 #include "kingpost/atom/work_list.hpp"
 #include "settings.hpp"
@@ -18,7 +19,8 @@ using ReduceLoop = void (*)(Reduction reduction, std::span<const std::byte* cons
 /// The instruction sets that this processor has, best first.
 std::vector<AtomKind> vector_atoms();
 /// The loop of an index into Reducers, compiled for one instruction set.
-ReduceLoop reduce_loop(AtomKind instructions, std::size_t reducer);
+ReduceLoop reduce_loop(AtomKind instructions, std::size_t reducer, Stores stores = Stores::cached);
+CopyLoop copy_loop(AtomKind instructions);
 
 class VectorAtom {
  public:
@@ -38,6 +40,10 @@ class VectorAtom {
 
   template <class Team>
   static void run(const Team& /*team*/, const Transfer& transfer) {
+    copy(transfer);
+  }
+
+  static void copy(const Transfer& transfer) {
     if (transfer.bytes != 0 && transfer.source != transfer.destination) {
       std::memcpy(transfer.destination, transfer.source, transfer.bytes);
     }

@@ -7,6 +7,7 @@
 #include <cfenv>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -119,6 +120,38 @@ TEST(VectorAtom, EveryPatternOfTheNarrowFloats) {
       // Each pattern meets a neighbour, and its own negative.
       check(type, op, 2, 65'536, [](int source, std::size_t i) { return i + source * (i % 1031); });
       check(type, op, 2, 65'536, [](int source, std::size_t i) { return i ^ (source << 15); });
+    }
+  }
+}
+
+TEST(VectorAtom, CopiesAndStreamsAtAnyAlignment) {
+  using enum detail::Stores;
+  alignas(64) std::array<float, 1400> input = {};
+  std::iota(input.begin(), input.end(), 1.0F);
+  const detail::ReducerChoice sum = detail::choose_reducer(DataType::float32, Op::sum, 2);
+  for (const detail::AtomKind atom : detail::vector_atoms()) {
+    for (const detail::CopyHints hints : {detail::CopyHints{cached, false},
+                                          {cached, true},
+                                          {streaming, false},
+                                          {streaming, true}}) {
+      for (const std::size_t first : {0, 1, 8, 15, 16}) {
+        for (const std::size_t count : {0, 1, 15, 16, 17, 512, 1333}) {
+          alignas(64) decltype(input) output = {};
+          const auto* const from = reinterpret_cast<const std::byte*>(&input[3]);
+          auto* const to = reinterpret_cast<std::byte*>(&output[first]);
+          const auto expect_times = [&](float factor) {
+            decltype(input) wanted = {};
+            for (std::size_t i = 0; i < count; ++i) wanted[first + i] = factor * input[3 + i];
+            EXPECT_TRUE(output == wanted)
+                << count << " elements at " << first << " times " << factor;
+          };
+          detail::copy_loop(atom)({from, to, 4 * count}, hints);
+          expect_times(1);
+          detail::reduce_loop(atom, sum.index, hints.stores)(sum.reduction, std::array{from, from},
+                                                             std::array{to}, 4 * count);
+          expect_times(2);
+        }
+      }
     }
   }
 }
