@@ -84,6 +84,8 @@ target_link_libraries(kingpost-atom-tests PRIVATE kingpost::kingpost GTest::gtes
 set_source_files_properties(atom/vector_atom_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_test(NAME vector-atom COMMAND kingpost-atom-tests)
 
+include(tables/sources.cmake)
+
 if(TARGET kingpost-soak)
   add_test(NAME soak-calls COMMAND kingpost-soak --seed 1 --device cpu --calls 20000)
   add_test(NAME soak-large-calls

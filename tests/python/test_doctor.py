@@ -36,6 +36,7 @@ def test_finds_no_problem_here_and_needs_no_array_library():
     """
     result = run(python(program), CUDA_VISIBLE_DEVICES="")
     says(result, "ok", "CPU calls", "right results on 2 processes")
+    says(result, "ok", "CPU table", "the built-in cpu, measured")
     says(result, "note", "driver", "only the CPU works")
     assert result.stdout.endswith("no problems found\n")
     assert result.returncode == 0
@@ -46,6 +47,7 @@ def test_checks_the_gpus():
     result = run([*KINGPOST, "doctor"], CUDA_MODULE_LOADING="LAZY")
     says(result, "ok", "cuda:0", "this build's kernels run on it")
     says(result, "note", "sharing a GPU", "set CUDA_MODULE_LOADING=EAGER")
+    says(result, "(ok|note)", "GPU table", "the built-in ")
     says(result, "ok", "GPU calls", "right results")
     assert result.returncode == 0
 
@@ -56,6 +58,19 @@ def test_judges_each_setting():
     says(result, "ok", "settings", "KINGPOST_HOPS=2")
     says(result, "note", "settings", "KINGPOST_HOSP is unknown")
     says(result, "problem", "CPU calls", "ended with status")
+    assert result.returncode == 1
+
+
+def test_says_which_table_is_in_use_or_why_none_is(tmp_path):
+    path = tmp_path / "my.table"
+    text = (PROGRAMS.parents[2] / "src/tables/data/cpu.table").read_text()
+    path.write_text(text.replace("origin      measured", "origin modelled"))
+    result = doctor(KINGPOST_TABLE=path)
+    says(result, "note", "CPU table", f"{path}, modelled")
+    assert result.returncode == 0
+    path.write_text(text.replace("table 1", "table 2"))
+    result = doctor(KINGPOST_TABLE=path)
+    says(result, "problem", "CPU table", f"{path}, line 1: it has format version 2")
     assert result.returncode == 1
 
 

@@ -7,8 +7,14 @@ from collections.abc import Iterator
 import kingpost
 from kingpost._doctor.finding import Finding
 
-# A launcher sets three of these, and the build reads the last.
-_NOT_SETTINGS = ("KINGPOST_RANK", "KINGPOST_SIZE", "KINGPOST_JOB", "KINGPOST_CUDA")
+# A launcher sets three of these, the build reads one, and the NCCL library the last.
+_NOT_SETTINGS = (
+    "KINGPOST_RANK",
+    "KINGPOST_SIZE",
+    "KINGPOST_JOB",
+    "KINGPOST_CUDA",
+    "KINGPOST_NCCL_TIMEOUT",
+)
 FOR_SHARING = {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 
