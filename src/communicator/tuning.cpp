@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "tables/built_in.hpp"
-
 namespace kingpost::detail {
 namespace {
 
@@ -25,10 +23,6 @@ const Tuning& find_row(const Table& table, Operation operation, int ranks) {
 
 const Tuning& find_tuning(const Machine& machine, const Collective& collective, int ranks) {
   return find_row(*machine.table, unrooted(collective), ranks);
-}
-
-const Tuning& find_tuning(Topology topology, const Collective& collective, int ranks) {
-  return find_row(built_in_table_for({.topology = topology}), unrooted(collective), ranks);
 }
 
 std::vector<AtomKind> tuned_atoms(const Table& table) {

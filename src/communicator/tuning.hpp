@@ -87,8 +87,6 @@ struct Table {
 
 /// The row of the machine's table.
 const Tuning& find_tuning(const Machine& machine, const Collective& collective, int ranks);
-/// The row of a topology's built-in table.
-const Tuning& find_tuning(Topology topology, const Collective& collective, int ranks);
 
 /// The atoms that a table's rows name.
 std::vector<AtomKind> tuned_atoms(const Table& table);
