@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import kingpost
-from harness import KINGPOST, PROGRAMS, launch, lines_of, python, run
+from harness import KINGPOST, launch, lines_of, python, run
 from kingpost._cli import main
 from kingpost._tune import limits, model, search
 from kingpost._tune.table import ask_tool, cell_size, from_lines
@@ -152,7 +152,7 @@ def test_wrong_results_leave_the_old_table(pretend, tuned, capsys):
     ("flag", "message"),
     [
         ("--output=/no/such/folder/t", "does not exist"),
-        (f"--output={PROGRAMS / 'sum_ranks.py'}", "it holds something else"),
+        ("--output=notes.txt", "it holds something else"),
         ("--output=a:b", "colon"),
         ("--ranks=1", "--ranks"),
         ("--ranks=73", "--ranks"),
@@ -162,9 +162,10 @@ def test_wrong_results_leave_the_old_table(pretend, tuned, capsys):
 )
 def test_refuses_bad_flags_before_timing(flag, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    Path("notes.txt").write_text("mine")
     assert main([*QUICK, flag]) == 2
     assert message in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_limit_outlasts_one_noisy_size_and_keeps_what_was_not_measured():
