@@ -365,6 +365,9 @@ def check_timeouts_name_the_rank_in_the_job():
         assert x.isnan().all()
         with pytest.raises(RuntimeError, match="rank 2 of the job"):
             dist.barrier(group)
+    elif RANK == 2:
+        with pytest.raises(RuntimeError, match="recv timed out"):
+            group.recv([torch.zeros(1)], group.rank()).wait()
     dist.barrier()
 
 

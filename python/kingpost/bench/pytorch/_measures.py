@@ -50,9 +50,11 @@ def _time_graph(step: Callable[[], object], steps: int) -> float:
     return _slowest(samples)
 
 
-def _time_host(call: Callable[[], object], calls: int, settle: Callable[[], object]) -> list[float]:
+def _time_host(
+    call: Callable[[], object], calls: int, settle: Callable[[], object], repeats: int = REPEATS
+) -> list[float]:
     samples = []
-    for _ in range(REPEATS + 1):
+    for _ in range(repeats + 1):
         settle()
         start = time.perf_counter()
         for _ in range(calls):
@@ -123,7 +125,7 @@ def host(device: torch.device) -> Figures:
     x = torch.zeros(512, dtype=torch.bfloat16, device=device)
 
     def cost(call: Callable[[], object]) -> float:
-        return _slowest(_time_host(call, 200, torch.cuda.synchronize))
+        return _slowest(_time_host(call, 100, torch.cuda.synchronize, 51))
 
     yield "host time of dist.all_reduce", cost(lambda: dist.all_reduce(x))
     if dist.get_backend() != "kingpost":

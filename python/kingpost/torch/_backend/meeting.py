@@ -90,10 +90,11 @@ class Meeting:
     ) -> None:
         self.rank = store.rank
         self.job_ranks = job_ranks
+        self.timeout: float = limits["timeout"]
         self._name = name
         self._limits = limits
         # The limits are the GPU's: a block there is a whole thread here.
-        options = _core.make_options(limits["timeout"], None, None)
+        options = _core.make_options(self.timeout, None, None)
         comm = _core.init_from_store(store, store.rank, store.size, "cpu", options, name)
         self.host = Link(comm, job_ranks)
         self._notes = _Notes(comm)
@@ -107,7 +108,7 @@ class Meeting:
         self._await(label, members, cancel)
         limits = self._limits if device != "cpu" else {}
         options = _core.make_options(
-            self._limits["timeout"], limits.get("max_blocks"), limits.get("workspace_bytes")
+            self.timeout, limits.get("max_blocks"), limits.get("workspace_bytes")
         )
         comm = _core.init_from_store(
             _Topic(self._notes, label, members),
@@ -141,7 +142,7 @@ class Meeting:
                 if self._notes.read(rank, "closed") is not None:
                     gone = self.job_ranks[rank]
                     raise PeerLost(f"{what}: rank {gone} has destroyed the group", [gone])
-            if waited > self._limits["timeout"]:
+            if waited > self.timeout:
                 late = [self.job_ranks[rank] for rank in absent]
                 names = ", ".join(f"rank {rank}" for rank in late)
                 raise PeerTimeout(

@@ -72,7 +72,10 @@ class Router:
             raise ValueError(f"kingpost: {call}'s peer is {peer}, but the group has {size} ranks")
         if not self._admit(call, [tensor]):
             post = self._messages.send if call == "send" else self._messages.recv
-            return self._noted(HostWork(call, [tensor], post(tensor, peer, tag)))
+            work = HostWork(call, [tensor], post(tensor, peer, tag))
+            if peer == self.meeting.rank:  # No communicator carries it, so none limits the wait.
+                work.limit = timedelta(seconds=self.meeting.timeout)
+            return self._noted(work)
         if tag != 0:
             raise NotImplementedError(
                 f"kingpost: {call} has no tags for CUDA tensors: messages are matched in order"
