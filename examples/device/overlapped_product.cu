@@ -67,10 +67,12 @@ __device__ void multiply_tiles(const Product& product, Shared& shared) {
     const ProductTile sums(product.a + first_row(tile) * k, product.b + first_column(tile) * k, k,
                            shared.operands,
                            [] { await(among_multipliers, ProductTile::warps * 32); });
-    if (tile != blockIdx.x) await(result_free);
+    await(result_free);
     sums.store(shared.result);
     announce(result_full);
   }
+  // Warps that exit can undo their arrival at a barrier that is still open.
+  await(result_free);
 }
 
 /// Where a block's tile of one round goes. Ranks take turns to own it.
@@ -92,6 +94,7 @@ struct Route {
 template <bool Overlapped>
 __device__ void send_tiles(const device::Handle& handle, const Product& product, Shared& shared) {
   device::Port port(handle, device::warps(first_sender, team_warps, among_senders));
+  announce(result_free);
   for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const Route route(product, tile, port.size());
     await(result_full);
@@ -102,7 +105,7 @@ __device__ void send_tiles(const device::Handle& handle, const Product& product,
       port.put(port.rank(), route.place, shared.result.values[0],
                device::Tile{side, side, n, ProductTile::result_pitch});
     }
-    if (tile + gridDim.x < tiles) announce(result_free);
+    announce(result_free);
   }
 }
 

@@ -127,7 +127,7 @@ template <class Format>
 bool run_norm(const Workspace& workspace, const NormWork& work, ThreadTeam block) {
   CpuNormAtom<Format> atom(workspace, work);
   RowWork rows;
-  return run_staged_norm(workspace, work.call, work.norm, block, block, atom,
+  return run_staged_norm(workspace, work.call, work.norm, block, atom,
                          Reducer<Format, ScaledSum>(Reduction()), rows);
 }
 

@@ -19,11 +19,11 @@ class NormAtom {
       : workspace_(workspace), call_(call), norm_(norm), storage_(storage) {}
 
   template <class Reducer>
-  KINGPOST_INLINE void run(const WarpsTeam& team, const Reducer& reducer,
+  KINGPOST_INLINE void run(const BlockTeam& block, const Reducer& reducer,
                            const RowWork& work) const {
-    RegisterAtom(nullptr).run(team, reducer, work.moves);
+    RegisterAtom(nullptr).run(block, reducer, work.moves);
 
-    std::uint32_t warp = team.thread() / warp_width;
+    std::uint32_t warp = threadIdx.x / warp_width;
     // Otherwise all that follows from it is hoisted out of the steps' loop, and spills.
     compute_now(warp);
     const RowShape& shape = norm_.shape;
@@ -31,8 +31,7 @@ class NormAtom {
     if (slot >= smaller(shape.slots, work.rows)) return;
     Part part(call_, norm_, warp % shape.warps);
     part.load_constants();
-    SharedSums sums(storage_, team.part() * shape.slots + slot,
-                    threadIdx.x / warp_width - warp % shape.warps, shape.warps);
+    SharedSums sums(storage_, slot, shape.warps);
     KINGPOST_NO_UNROLL
     for (std::uint32_t row = slot; row < work.rows; row += shape.slots) {
       const std::uint32_t in_buffer = work.first_row + row;

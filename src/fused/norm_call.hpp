@@ -22,7 +22,7 @@ inline constexpr std::size_t norm_row_limit_bytes = std::size_t{64} << 10;
 struct RowShape {
   std::uint32_t warps = 1;
   std::uint32_t held = 1;
-  /// The rows that a block or team has under way at once. 0: a row's warps lie in several blocks.
+  /// The rows that a block has under way at once. 0: a row's warps lie in several blocks.
   std::uint32_t slots = 1;
 };
 
@@ -59,8 +59,8 @@ struct NormCall {
   RowShape shape = {};
   /// In a relay, what each rank sums: of the whole buffer as packets, and of a chunk when staged.
   GrainDivisor share = {};
-  // In the staged mode, a team takes `team_rows` rows, `chunk_rows` in each step.
-  std::uint32_t team_rows = 0;
+  // In the staged mode, a block takes `block_rows` rows, `chunk_rows` in each step.
+  std::uint32_t block_rows = 0;
   std::uint32_t chunk_rows = 0;
 
   /// `divide` is `exact_divide`, or the same inlined.

@@ -22,12 +22,12 @@ template <class Format, int Held, bool Relayed, bool Aligned>
 __global__ __launch_bounds__(kernel_block_threads, 1) void norm_staged_kernel(
     const __grid_constant__ NormArguments arguments) {
   __shared__ SharedSums::Storage sums;
-  __shared__ RowWork work[team_limit];
+  __shared__ RowWork work;
   const auto& [workspace, norm, call, route] = arguments;
-  const WarpsTeam team = BlockTeam::split(kernel_block_threads >> call.plan.team_shift);
+
   NormAtom<Format, Held, Relayed, Aligned> atom(workspace, call, norm, sums);
-  run_staged_norm(workspace, call, norm, BlockTeam(), team, atom,
-                  RowPart<Format, 2, Held, Aligned>::summer(), work[team.part()]);
+  run_staged_norm(workspace, call, norm, BlockTeam(), atom,
+                  RowPart<Format, 2, Held, Aligned>::summer(), work);
 }
 
 namespace {

@@ -115,7 +115,7 @@ class NormPackets {
       SpreadSums sums(mailbox, norm_.shape.warps);
       sound = normalize(mailbox, seat_.first_row, row, sums, sound);
     } else if (has_rows()) {
-      SharedSums sums(storage, seat_.slot, seat_.slot * norm_.shape.warps, norm_.shape.warps);
+      SharedSums sums(storage, seat_.slot, norm_.shape.warps);
       KINGPOST_NO_UNROLL
       for (std::uint32_t index = seat_.first_row;;) {
         sound = normalize(mailbox, index, row, sums, sound);

@@ -20,8 +20,6 @@ constexpr std::size_t held_vectors = 4;
 /// A row's warps in several blocks take a hop more, in which an SM could store this much.
 constexpr std::size_t spread_cost_bytes = 40 << 10;
 
-/// The most that a block stages as one team.
-constexpr std::size_t one_team_bytes = 64 << 10;
 /// A CPU's chunks stay in its cache.
 constexpr std::size_t cpu_chunk_bytes = 128 << 10;
 
@@ -127,40 +125,28 @@ class NormPlanner {
     const std::size_t rows = std::max<std::size_t>(norm_.rows, 1);
     const std::size_t row_bytes = norm_.row_bytes;
     const std::size_t room = staging_bytes(workspace_);
-    if (team_bytes(1) > room) {
-      refuse("all_reduce_rms_norm: rows of ", row_bytes, " bytes need ", team_bytes(1),
+    if (block_bytes(1) > room) {
+      refuse("all_reduce_rms_norm: rows of ", row_bytes, " bytes need ", block_bytes(1),
              " bytes for staging, and this workspace has ", room, "; raise workspace_bytes");
     }
-    const std::size_t most_teams = std::min(room / team_bytes(1), rows);
-    const std::size_t blocks = std::min(most_teams, max_blocks_);
-    // A second team hides the first's waits, but their fences slow each other.
-    const int tuned_teams = call_.bytes / blocks > one_team_bytes ? 2 : 1;
-    const std::size_t fitting_teams =
-        block_warps / divide_up(row_bytes, held_vectors * lanes * vector_bytes);
-    const std::size_t block_teams = std::bit_floor(std::max<std::size_t>(
-        std::min<std::size_t>({on_gpu_ ? settings_.teams.value_or(tuned_teams) : 1U,
-                               most_teams / blocks, fitting_teams}),
-        1));
-    const std::size_t teams = blocks * block_teams;
-    const std::size_t team_rows = divide_up(rows, teams);
+    const std::size_t block_rows = divide_up(rows, std::min(room / block_bytes(1), max_blocks_));
+    const std::size_t blocks = divide_up(rows, block_rows);
 
     const std::size_t wanted_bytes =
         settings_.chunk_bytes.value_or(on_gpu_ ? GrainDivisor::offset_limit : cpu_chunk_bytes);
     std::size_t chunk_rows = std::clamp<std::size_t>(
-        std::min({wanted_bytes, GrainDivisor::offset_limit, room / teams / 2}) / row_bytes, 1,
-        team_rows);
-    while (teams * team_bytes(chunk_rows) > room) --chunk_rows;
+        std::min({wanted_bytes, GrainDivisor::offset_limit, room / blocks / 2}) / row_bytes, 1,
+        block_rows);
+    while (blocks * block_bytes(chunk_rows) > room) --chunk_rows;
     // Steps of equal length.
-    chunk_rows = divide_up(team_rows, divide_up(team_rows, chunk_rows));
+    chunk_rows = divide_up(block_rows, divide_up(block_rows, chunk_rows));
 
-    norm_.team_rows = narrow(team_rows);
+    norm_.block_rows = narrow(block_rows);
     norm_.chunk_rows = narrow(chunk_rows);
-    norm_.shape =
-        shape_rows(row_bytes, vector_bytes, chunk_rows, block_warps / block_teams, held_vectors);
+    norm_.shape = shape_rows(row_bytes, vector_bytes, chunk_rows, block_warps, held_vectors);
     if (relayed) norm_.share = GrainDivisor(narrow(share_bytes(chunk_rows)));
     call_.plan.chunk_bytes = narrow(round_up(chunk_rows * row_bytes, grain_bytes));
-    call_.plan.team_shift = static_cast<std::uint8_t>(std::countr_zero(block_teams));
-    work_.launch.blocks = static_cast<int>(divide_up(divide_up(rows, team_rows), block_teams));
+    work_.launch.blocks = static_cast<int>(blocks);
     work_.launch.threads = on_gpu_ ? block_warps * lanes : 1;
   }
 
@@ -170,8 +156,8 @@ class NormPlanner {
                : 0;
   }
 
-  /// Of both sets of a team's cells.
-  [[nodiscard]] std::size_t team_bytes(std::size_t chunk_rows) const {
+  /// Of both sets of a block's cells.
+  [[nodiscard]] std::size_t block_bytes(std::size_t chunk_rows) const {
     return 2 * (round_up(chunk_rows * norm_.row_bytes, grain_bytes) + share_bytes(chunk_rows));
   }
 

@@ -7,7 +7,7 @@
 namespace kingpost::detail {
 
 /// Completes `work`, whose buffers, rows and signature are set. The mode, and in the staged mode
-/// the teams and chunks, depend only on what the ranks agree on. Throws std::invalid_argument if
+/// the blocks and chunks, depend only on what the ranks agree on. Throws std::invalid_argument if
 /// the workspace cannot hold a row.
 void plan_norm(const Engine& engine, NormWork& work);
 

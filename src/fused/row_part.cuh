@@ -9,7 +9,7 @@
 #include "kingpost/atom/reducer.hpp"
 #include "kingpost/atom/vector.cuh"
 #include "kingpost/detail/team.cuh"
-#include "kingpost/protocol/workspace.hpp"
+#include "kingpost/protocol/call.hpp"
 
 namespace kingpost::detail {
 
@@ -68,12 +68,10 @@ class SharedSums {
   /// Two sets of a float for each warp of the block.
   using Storage = float[2][warp_width];
 
-  /// `slot` counts the block's rows under way, and `first_warp` is this row's.
-  KINGPOST_INLINE SharedSums(Storage& storage, std::uint32_t slot, std::uint32_t first_warp,
-                             std::uint32_t warps)
-      : sums_(storage[0] + first_warp),
-        team_(0, static_cast<int>(warps) * warp_width, 0, 1,
-              static_cast<int>(1 + team_limit + slot)) {}
+  /// `slot` counts the block's rows under way, each of which has `warps` consecutive warps.
+  KINGPOST_INLINE SharedSums(Storage& storage, std::uint32_t slot, std::uint32_t warps)
+      : sums_(&storage[0][std::size_t{slot} * warps]),
+        team_(0, static_cast<int>(warps) * warp_width, 0, 1, static_cast<int>(1 + slot)) {}
 
   /// Gives lane i the sum of part i, and calls `meanwhile` while the sums travel. False, for all of
   /// the row's warps, if one is not `sound`.

@@ -1,7 +1,7 @@
-// The fused norm's steps in the staged mode. They differ from a StagingPlan's in that a team takes
+// The fused norm's steps in the staged mode. They differ from a StagingPlan's in that a block takes
 // whole rows, and the owners divide each of its chunks: every rank needs all of a row at once.
 //
-// In step s a team copies chunk s to its cell. In a relay it sums its share of chunk s-1 from all
+// In step s a block copies chunk s to its cell. In a relay it sums its share of chunk s-1 from all
 // ranks' cells, and normalises chunk s-2 from the owners' sums. In one hop it normalises chunk s-1
 // from all ranks' cells. Cells lie with their writer.
 #pragma once
@@ -29,8 +29,8 @@ class RowSteps {
   RowWork& list;
 
   KINGPOST_INLINE RowSteps(const Workspace& workspace, const Call& call, const NormCall& norm,
-                           int team, RowWork& work)
-      : list(work), workspace_(workspace), call_(call), norm_(norm), team_(team) {}
+                           int block, RowWork& work)
+      : list(work), workspace_(workspace), call_(call), norm_(norm), block_(block) {}
 
   template <class Team>
   KINGPOST_INLINE void start(const Team& team, int /*ranks*/, std::uint32_t half_offset) const {
@@ -51,7 +51,7 @@ class RowSteps {
     });
   }
 
-  /// A team without rows still takes a step, in which it reads the headers.
+  /// A call without rows still takes a step, in which it reads the headers.
   [[nodiscard]] KINGPOST_INLINE bool has(const Plan& plan, std::uint32_t step) const {
     return step <= hops(plan) || rows(step - hops(plan)) != 0;
   }
@@ -64,10 +64,10 @@ class RowSteps {
   KINGPOST_INLINE static std::uint32_t hops(const Plan& plan) { return plan.relayed ? 2 : 1; }
 
   [[nodiscard]] KINGPOST_INLINE std::uint32_t first_row(std::uint32_t chunk) const {
-    return team_ * norm_.team_rows + chunk * norm_.chunk_rows;
+    return block_ * norm_.block_rows + chunk * norm_.chunk_rows;
   }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t rows(std::uint32_t chunk) const {
-    const std::uint32_t end = smaller((team_ + 1) * norm_.team_rows, norm_.rows);
+    const std::uint32_t end = smaller((block_ + 1) * norm_.block_rows, norm_.rows);
     return smaller(end - smaller(first_row(chunk), end), norm_.chunk_rows);
   }
   [[nodiscard]] KINGPOST_INLINE const std::byte* input(std::uint32_t chunk) const {
@@ -79,7 +79,7 @@ class RowSteps {
                                                    bool of_sum) const {
     const std::uint32_t chunk_bytes = call_.plan.chunk_bytes;
     return half_offset + workspace_.staging_offset +
-           (2 * team_ + step % 2) * (chunk_bytes + norm_.share.bytes()) +
+           (2 * block_ + step % 2) * (chunk_bytes + norm_.share.bytes()) +
            (of_sum ? chunk_bytes : 0);
   }
 
@@ -124,22 +124,22 @@ class RowSteps {
   const Workspace& workspace_;
   const Call& call_;
   const NormCall& norm_;
-  std::uint32_t team_;
+  std::uint32_t block_;
 };
 
 /// A whole staged call. Every thread of every block calls it, and learns whether its block
-/// succeeded. `work` is its team's, and the atom takes a RowWork.
-template <class Block, class Team, class Atom, class Reducer>
+/// succeeded. The atom takes a RowWork.
+template <class Block, class Atom, class Reducer>
 KINGPOST_INLINE bool run_staged_norm(const Workspace& workspace, const Call& call,
-                                     const NormCall& norm, const Block& block, const Team& team,
-                                     Atom& atom, const Reducer& reducer, RowWork& work) {
+                                     const NormCall& norm, const Block& block, Atom& atom,
+                                     const Reducer& reducer, RowWork& work) {
   const Session session(workspace, block, arrive(workspace, block));
   session.admit_before_headers(call.plan);
   const std::uint64_t other_ticket = fetch_other_ticket(workspace, block);
   if (session.is_open()) send_fingerprints(session, block, call, staged_mode);
-  RowSteps steps(workspace, call, norm, team.index(), work);
+  RowSteps steps(workspace, call, norm, block.index(), work);
   const bool succeeded =
-      run_staged(session.mailbox(), team, atom, reducer, call.plan, steps,
+      run_staged(session.mailbox(), block, atom, reducer, call.plan, steps,
                  session.is_open() && session.is_alone(other_ticket), [&](int peer) {
                    Header header;
                    return await_header<false>(session.mailbox(), peer, call.signature_word,

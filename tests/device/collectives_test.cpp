@@ -247,7 +247,6 @@ KINGPOST_TEST(KernelCollectives, AMismatchNamesTheChannelAndPoisonsOnlyTheParts,
       Performer performer(rank);
       const std::size_t count = rank.index() == 1 ? 100'000 : 4;
       const KernelTrial trial(rank, Verb::all_gather, count, 2);
-      rank.meet();
       const Status status = performer.attempt(cast, {trial.step(2)})[0];
       EXPECT_TRUE(status == Status::mismatch || status == Status::failed) << name_of(status);
       trial.out().expect(tabulate(type, 3 * count + 4,
@@ -272,7 +271,7 @@ KINGPOST_TEST(KernelCollectives, ATimeoutIsAStatus, on::cpu_threads | on::gpu_th
       Performer performer(rank);
       const KernelTrial trial(rank, Verb::all_reduce, count, 0);
       if (rank.index() != 0) return;
-      EXPECT_EQ(performer.attempt({TeamKind::warps}, {trial.step(1)})[0], Status::timeout);
+      EXPECT_EQ(performer.attempt_alone({TeamKind::warps}, {trial.step(1)})[0], Status::timeout);
       trial.out().expect_poison();
       expect_blame<PeerTimeout>([&] { rank.comm().check(); }, {1, 2}, {"on channel 1"});
     });

@@ -77,7 +77,7 @@ Performer::Performer(Rank& rank, std::size_t channel_bytes)
   rank.meet();
 }
 
-void Performer::launch(Cast cast, const std::vector<Steps>& blocks, int replays) {
+std::function<void()> Performer::prepare(Cast cast, const std::vector<Steps>& blocks) {
   Steps steps;
   for (const Steps& block : blocks) steps.insert(steps.end(), block.begin(), block.end());
   step_count_ = steps.size();
@@ -92,15 +92,26 @@ void Performer::launch(Cast cast, const std::vector<Steps>& blocks, int replays)
   const Script script = {handle, static_cast<const Step*>(steps_.array().data),
                          static_cast<int>(blocks[0].size()), static_cast<int>(blocks.size()),
                          outcomes_.span<std::uint64_t>().data()};
-  const std::function<void()> start = [&] {
+  return [this, cast, script, repertoire = repertoire_of(steps[0].verb)] {
     if (rank_.backend().gpu) {
-      launch_script(repertoire_of(steps[0].verb), cast, script, rank_.on_stream().stream);
+      launch_script(repertoire, cast, script, rank_.on_stream().stream);
     } else {
-      perform_on_cpu(repertoire_of(steps[0].verb), script);
+      perform_on_cpu(repertoire, script);
     }
   };
+}
+
+void Performer::launch(Cast cast, const std::vector<Steps>& blocks, int replays) {
+  const std::function<void()> start = prepare(cast, blocks);
+  // Under compute-sanitizer, a rank's upload can wait for a peer's kernel.
+  rank_.meet();
   const std::function<void()> play = replays == 0 ? start : rank_.capture(start);
   for (int round = 0; round < std::max(replays, 1); ++round) play();
+}
+
+std::vector<Status> Performer::attempt_alone(Cast cast, const Steps& steps) {
+  prepare(cast, {steps})();
+  return statuses();
 }
 
 std::vector<Status> Performer::statuses() {

@@ -1,8 +1,7 @@
 // Runs scripts on a rank's device, with channels and a window of its own.
 #pragma once
 
-#include <list>
-#include <optional>
+#include <functional>
 #include <vector>
 
 #include "device/script.hpp"
@@ -30,14 +29,19 @@ class Performer {
   /// Waits for it, and gives each step's status, on which the team must agree.
   [[nodiscard]] std::vector<Status> statuses();
 
+  /// Collective.
   [[nodiscard]] std::vector<Status> attempt(Cast cast, const Steps& steps);
-  /// All steps must succeed.
+  [[nodiscard]] std::vector<Status> attempt_alone(Cast cast, const Steps& steps);
+  /// Collective. All steps must succeed.
   void perform(Cast cast, const Steps& steps);
   void expect_success();
 
   device::Handle handle;
 
  private:
+  /// Uploads the steps, and returns what starts them.
+  std::function<void()> prepare(Cast cast, const std::vector<Steps>& blocks);
+
   Rank& rank_;
   Channels channels_;
   Buffer steps_;

@@ -314,21 +314,22 @@ KINGPOST_TEST(Primitives, RefuseWhatIsOutOfBoundsAndWriteNothing,
     for (const Cast cast : primitive_casts(backend)) {
       for (const auto& [step, status] : rank.index() == 0 ? refusals : decltype(refusals)()) {
         // The error sticks, so the good calls after it do nothing either.
-        EXPECT_EQ(performer.attempt(cast, {step, on_peer(put_signal, 1, 0, 8)}),
+        EXPECT_EQ(performer.attempt_alone(cast, {step, on_peer(put_signal, 1, 0, 8)}),
                   std::vector(2, status));
       }
-      EXPECT_EQ(performer.attempt(cast, {on_peer(store_at_address, 2, 0, 1),
-                                         on_peer(store_at_address, 1, 999, 2)}),
+      EXPECT_EQ(performer.attempt_alone(cast, {on_peer(store_at_address, 2, 0, 1),
+                                               on_peer(store_at_address, 1, 999, 2)}),
                 std::vector(2, out_of_range));
     }
     if (backend.gpu) {
-      EXPECT_EQ(performer.attempt({TeamKind::warps_beyond_the_block}, {on_peer(put, 1, 0, 8)})[0],
-                bad_team);
+      EXPECT_EQ(
+          performer.attempt_alone({TeamKind::warps_beyond_the_block}, {on_peer(put, 1, 0, 8)})[0],
+          bad_team);
     }
     rank.meet();
-    EXPECT_EQ(performer.attempt({TeamKind::thread}, {on_peer(test, 0, 0, 0)})[0], pending);
+    EXPECT_EQ(performer.attempt_alone({TeamKind::thread}, {on_peer(test, 0, 0, 0)})[0], pending);
     ++performer.handle.version;
-    EXPECT_EQ(performer.attempt({TeamKind::thread}, {on_peer(put, 1, 0, 8)})[0], bad_handle);
+    EXPECT_EQ(performer.attempt_alone({TeamKind::thread}, {on_peer(put, 1, 0, 8)})[0], bad_handle);
     rank.meet();
     window.expect({});
     out.expect_junk();
@@ -351,13 +352,13 @@ KINGPOST_TEST(Primitives, AWaitThatTimesOutNamesThePeerAndFailsTheCommunicator,
       EXPECT_EQ(error_word(), 0);
       if (rank.index() == 0) {
         const Steps steps = {{.verb = wait, .peer = 2, .channel = 3}, {.verb = signal, .peer = 1}};
-        EXPECT_EQ(performer.attempt({team}, steps), std::vector(2, Status::timeout));
+        EXPECT_EQ(performer.attempt_alone({team}, steps), std::vector(2, Status::timeout));
         EXPECT_NE(error_word(), 0);
-        EXPECT_EQ(performer.attempt({team}, {{.verb = test, .peer = 1}})[0], Status::timeout);
+        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = test, .peer = 1}})[0], Status::timeout);
       }
       rank.meet();
       if (rank.index() == 1) {
-        EXPECT_EQ(performer.attempt({team}, {{.verb = barrier}})[0], Status::failed);
+        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = barrier}})[0], Status::failed);
       }
       expect_blame<PeerTimeout>([&] { rank.comm().check(); }, {2},
                                 {"a wait of rank 0 on channel 3", "rank 2 did not arrive"});
@@ -371,7 +372,8 @@ KINGPOST_TEST(Primitives, AWaitNoticesALostPeer, on::cpu_processes | on::gpu_thr
     Performer performer(rank, 0);
     if (rank.index() == 1) rank.die();
     const Stopwatch stopwatch;
-    EXPECT_EQ(performer.attempt({TeamKind::block}, {{.verb = barrier}})[0], Status::peer_lost);
+    EXPECT_EQ(performer.attempt_alone({TeamKind::block}, {{.verb = barrier}})[0],
+              Status::peer_lost);
     EXPECT_LT(stopwatch.seconds(), 1 + leeway_seconds);
     expect_blame<PeerLost>([&] { rank.comm().check(); }, {1});
   });

@@ -11,8 +11,7 @@ namespace {
 using enum DataType;
 
 std::vector<std::string> norm_plans(const Backend& backend) {
-  std::vector<std::string> plans = {"mode=staged,hops=1",
-                                    "mode=staged,hops=2,chunk_bytes=128,teams=4"};
+  std::vector<std::string> plans = {"mode=staged,hops=1", "mode=staged,hops=2,chunk_bytes=128"};
   if (backend.gpu) {
     plans.insert(plans.end(),
                  {"mode=packet,hops=1,spread_rows=0", "mode=packet,hops=1,spread_rows=1",
