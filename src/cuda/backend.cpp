@@ -84,6 +84,9 @@ class CudaBackend final : public Backend {
       if (const auto region = share_gpu_memory(group_, "set-up", gpu_, bytes, lost)) {
         return cleared(*region, bytes);
       }
+      // Only set-up may change the topology, from which all else was planned.
+      if (board_)
+        throw Error(text("channels: some GPU could not map ", bytes, " bytes of a peer's"));
       machine.topology = survey_.machine.topology = Topology::host_memory;
     }
     const Region host = share_host_memory(group_, "set-up", bytes, true, lost);

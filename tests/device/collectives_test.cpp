@@ -270,9 +270,12 @@ KINGPOST_TEST(KernelCollectives, ATimeoutIsAStatus, on::cpu_threads | on::gpu_th
     run(backend, impatient(backend, 3), [&](Rank& rank) {
       Performer performer(rank);
       const KernelTrial trial(rank, Verb::all_reduce, count, 0);
+      const KernelTrial later(rank, Verb::all_reduce, count, 0, true);
       if (rank.index() != 0) return;
-      EXPECT_EQ(performer.attempt_alone({TeamKind::warps}, {trial.step(1)})[0], Status::timeout);
+      EXPECT_EQ(performer.attempt_alone({TeamKind::warps}, {trial.step(1), later.step(2)}),
+                std::vector(2, Status::timeout));
       trial.out().expect_poison();
+      later.out().expect_poison();
       expect_blame<PeerTimeout>([&] { rank.comm().check(); }, {1, 2}, {"on channel 1"});
     });
   }

@@ -23,8 +23,8 @@ class Performer {
   /// Collective.
   explicit Performer(Rank& rank, std::size_t channel_bytes = default_channel_bytes);
 
-  /// Queues a kernel with a block for each list of steps, which must be equally long. With
-  /// `replays` it goes through a graph, and then all ranks must call.
+  /// Collective. Queues a kernel with a block for each list of steps, which must be equally long.
+  /// With `replays` it goes through a graph.
   void launch(Cast cast, const std::vector<Steps>& blocks, int replays = 0);
   /// Waits for it, and gives each step's status, on which the team must agree.
   [[nodiscard]] std::vector<Status> statuses();

@@ -355,10 +355,14 @@ KINGPOST_TEST(Primitives, AWaitThatTimesOutNamesThePeerAndFailsTheCommunicator,
         EXPECT_EQ(performer.attempt_alone({team}, steps), std::vector(2, Status::timeout));
         EXPECT_NE(error_word(), 0);
         EXPECT_EQ(performer.attempt_alone({team}, {{.verb = test, .peer = 1}})[0], Status::timeout);
+        // No new port of a failed rank lets its peers go on.
+        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = signal, .peer = 1}})[0],
+                  Status::timeout);
+        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = barrier}})[0], Status::timeout);
       }
       rank.meet();
       if (rank.index() == 1) {
-        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = barrier}})[0], Status::failed);
+        EXPECT_EQ(performer.attempt_alone({team}, {{.verb = wait, .peer = 0}})[0], Status::failed);
       }
       expect_blame<PeerTimeout>([&] { rank.comm().check(); }, {2},
                                 {"a wait of rank 0 on channel 3", "rank 2 did not arrive"});

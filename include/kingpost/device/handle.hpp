@@ -37,7 +37,7 @@ enum class Status : std::uint8_t {
   out_of_range,
   /// Buffers or rows that overlap, or a declaration that means nothing.
   bad_argument,
-  /// A collective's buffer in shared memory or on the stack.
+  /// A collective's buffer outside global memory, or its scratch on the stack.
   bad_memory,
   /// Warps that the block lacks, a barrier that does not exist, or scratch for too few warps.
   bad_team,

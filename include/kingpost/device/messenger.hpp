@@ -96,12 +96,13 @@ class Messenger : public device::Mover<Team, Atom> {
   }
   using device::Mover<Team, Atom>::reduce;
 
-  /// The wait that takes this signal sees all that the team has written, anywhere. It never waits.
+  /// The wait that takes this signal sees all that the team has written, anywhere. It waits for no
+  /// peer.
   KINGPOST_INLINE Status signal(int peer, int channel) {
     if (!admits(peer, channel)) return this->status();
     this->team().sync();
-    if (this->team().thread() == 0) post_signal(map_, peer, channel, user_signal);
-    return this->status();
+    return settle(channel,
+                  this->team().thread() != 0 || post_signal(map_, peer, channel, user_signal));
   }
 
   template <class T, class Source>
@@ -149,13 +150,12 @@ class Messenger : public device::Mover<Team, Atom> {
                               [&](int index) { return visit(wrap(rank() + index + 1, size())); });
     };
     this->team().sync();
-    on_each_peer([&](int peer) {
-      post_signal(map_, peer, channel, barrier_signal);
-      return true;
-    });
     return settle(channel, on_each_peer([&](int peer) {
-                    return await_signal(map_, peer, channel, barrier_signal);
-                  }));
+                             return post_signal(map_, peer, channel, barrier_signal);
+                           }) &&
+                               on_each_peer([&](int peer) {
+                                 return await_signal(map_, peer, channel, barrier_signal);
+                               }));
   }
 
  protected:
@@ -185,9 +185,9 @@ class Messenger : public device::Mover<Team, Atom> {
   }
 
  private:
-  /// The barrier puts the waiting threads' acquires before every thread's accesses.
-  KINGPOST_INLINE Status settle(int channel, bool arrived) {
-    return this->team().all(arrived) ? Status::ok : fail(channel);
+  /// The barrier puts what single threads have acquired or counted before every thread's accesses.
+  KINGPOST_INLINE Status settle(int channel, bool succeeded) {
+    return this->team().all(succeeded) ? Status::ok : fail(channel);
   }
 
   KINGPOST_INLINE static std::size_t destination_span(std::size_t count) { return count; }

@@ -68,6 +68,10 @@ class Mover {
     require(team.exists() && team.threads() <= Warps * detail::warp_width, Status::bad_team);
   }
 
+  /// A copy would have its own idea of the scratch, and keep its errors to itself.
+  Mover(const Mover&) = delete;
+  Mover& operator=(const Mover&) = delete;
+
   [[nodiscard]] KINGPOST_INLINE Status status() const { return status_; }
   [[nodiscard]] KINGPOST_INLINE const TeamType& team() const { return team_; }
 
@@ -117,6 +121,17 @@ class Mover {
   KINGPOST_INLINE bool require(bool condition, Status otherwise) {
     if (status_ == Status::ok && !condition) status_ = otherwise;
     return status_ == Status::ok;
+  }
+
+  /// Runs `call` even if the communicator's failure has stuck, which then stays the status.
+  template <class Call>
+  KINGPOST_INLINE Status even_after_failure(Call call) {
+    const Status before = status_;
+    const bool has_failed = before >= Status::timeout && before <= Status::failed;
+    if (has_failed) status_ = Status::ok;
+    call();
+    if (has_failed) status_ = before;
+    return status_;
   }
 
   [[nodiscard]] KINGPOST_INLINE Atom& atom() { return atom_; }

@@ -27,7 +27,8 @@ namespace kingpost::experimental {
 
 // An operator of your own is a copyable object with `Value operator()(Value total, Value next)
 // const`, such as a lambda. It is given the ranks in order. `Value` is float for floats of up to 32
-// bits, and otherwise the element's type.
+// bits, and otherwise the element's type. Elements go eight bytes at a time, so at a buffer's
+// ends it may also be called on zeros, whose results are dropped.
 
 /// `op`, and then `Value function(Value)` on each result: in registers, before it is rounded and
 /// stored. Any rank may apply it for all, so it must be the same on all.

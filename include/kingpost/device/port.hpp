@@ -51,8 +51,8 @@ struct NoOperator {};
 
 namespace kingpost::device {
 
-/// A team's bookkeeping during a collective, about 14 KiB. Shared memory is the fastest place for
-/// it. It needs no initialising, and is free again when the call returns.
+/// A team's bookkeeping during a collective, about 14 KiB of shared or global memory.
+/// It needs no initialising, and is free again when the call returns.
 struct CollectiveScratch {
   alignas(detail::TeamCall) std::byte opaque[sizeof(detail::TeamCall)];
 };
@@ -139,6 +139,15 @@ class Port : public detail::Messenger<TeamType, Atom> {
   KINGPOST_INLINE Status run(const experimental::Declaration& declaration, int channel,
                              CollectiveScratch& scratch, X x, Out out, Parts parts,
                              Operator op = {}) {
+    return this->even_after_failure(
+        [&] { declared(declaration, channel, scratch, x, out, parts, op); });
+  }
+
+ private:
+  template <class X, class Out, class Operator>
+  KINGPOST_INLINE void declared(const experimental::Declaration& declaration, int channel,
+                                CollectiveScratch& scratch, X x, Out out, Parts parts,
+                                const Operator& op) {
     constexpr bool reduces = !std::is_same_v<Operator, detail::NoOperator>;
     const auto [input, output, senders, receivers] = declaration;
     const auto exist = [&](experimental::Ranks ranks) {
@@ -149,7 +158,7 @@ class Port : public detail::Messenger<TeamType, Atom> {
         !this->require(
             reduces ? is_whole && senders.count == this->size() : !is_whole || senders.count == 1,
             Status::bad_argument)) {
-      return this->status();
+      return;
     }
     const auto run_of = [](experimental::Ranks ranks) {
       return detail::RankRun{static_cast<std::uint8_t>(ranks.first),
@@ -164,11 +173,9 @@ class Port : public detail::Messenger<TeamType, Atom> {
     call.signature.set_shape(detail::shape_digest(
         senders.first << 24 | senders.count << 16 | receivers.first << 8 | receivers.count,
         static_cast<int>(input) << 2 | static_cast<int>(output) << 1 | (reduces ? 1 : 0)));
-    return collective(call, reduces ? max_ranks : senders.first, channel, scratch, x, out, parts,
-                      op);
+    collective(call, reduces ? max_ranks : senders.first, channel, scratch, x, out, parts, op);
   }
 
- private:
   /// The bytes that a rank reads or writes of one buffer, gaps included.
   template <class Byte>
   struct Located {
@@ -197,21 +204,24 @@ class Port : public detail::Messenger<TeamType, Atom> {
   template <detail::Collective Declared, class X, class Out, class Operator = detail::NoOperator>
   KINGPOST_INLINE Status built_in(int channel, CollectiveScratch& scratch, X x, Out out,
                                   Parts parts, int root = 0, const Operator& op = {}) {
-    if (!this->admits(root, channel)) return this->status();
-    constexpr detail::Collective declared = Declared;
+    constexpr detail::Collective known = Declared;
     detail::Call call;
-    detail::assign_roles(declared, root, this->size(), call);
-    call.signature.operation = declared.operation;
+    detail::assign_roles(known, root, this->size(), call);
+    call.signature.operation = known.operation;
     call.signature.root = static_cast<std::uint8_t>(root);
-    return collective(call, declared.root == detail::Root::none ? max_ranks : root, channel,
-                      scratch, x, out, parts, op);
+    const int busy_rank = known.root == detail::Root::none ? max_ranks : root;
+    // A collective on a failed communicator still poisons its output.
+    return this->even_after_failure([&] {
+      if (this->admits(root, channel))
+        collective(call, busy_rank, channel, scratch, x, out, parts, op);
+    });
   }
 
   /// `call` has its roles and its operation.
   template <class X, class Out, class Operator>
-  KINGPOST_INLINE Status collective(detail::Call call, int root, int channel,
-                                    CollectiveScratch& scratch, X x, Out out, Parts parts,
-                                    const Operator& op) {
+  KINGPOST_INLINE void collective(detail::Call call, int root, int channel,
+                                  CollectiveScratch& scratch, X x, Out out, Parts parts,
+                                  const Operator& op) {
     using T = typename detail::BufferTraits<Out>::Element;
     constexpr bool is_same =
         std::is_same_v<const T, const typename detail::BufferTraits<X>::Element>;
@@ -222,8 +232,9 @@ class Port : public detail::Messenger<TeamType, Atom> {
       if (!this->admits(0, channel) ||
           !this->require(this->map().tuning.set_bytes != 0, Status::no_workspace) ||
           !this->require(parts.stride < detail::element_limit / max_ranks, Status::out_of_range) ||
-          !this->require(parts.count <= parts.stride, Status::bad_argument)) {
-        return this->status();
+          !this->require(parts.count <= parts.stride, Status::bad_argument) ||
+          !this->require(!detail::is_private_to_thread(&scratch), Status::bad_memory)) {
+        return;
       }
       call.bytes = parts.count * sizeof(T);
       call.gap_bytes = (parts.stride - parts.count) * sizeof(T);
@@ -244,7 +255,7 @@ class Port : public detail::Messenger<TeamType, Atom> {
       call.output_place = output.place;
       if (!this->require(!detail::buffers_overlap(call) || detail::is_in_place(call, this->rank()),
                          Status::bad_argument)) {
-        return this->status();
+        return;
       }
       if constexpr (std::is_same_v<Operator, detail::NoOperator>) {
         execute(call, root, channel, scratch, detail::Copier());
@@ -255,7 +266,6 @@ class Port : public detail::Messenger<TeamType, Atom> {
         execute(call, root, channel, scratch, reducer);
       }
     }
-    return this->status();
   }
 
   template <class Reducer>

@@ -30,6 +30,14 @@ KINGPOST_INLINE bool lies_in_global_memory(const void* address) {
   return result != 0;
 }
 
+KINGPOST_INLINE bool is_private_to_thread(const void* address) {
+  int result;
+  asm("{ .reg .pred p; isspacep.local p, %1; selp.s32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "l"(address));
+  return result != 0;
+}
+
 using WarpAtom = RegisterAtom;
 
 /// `Atom` from `Architecture` on, with the same scratch everywhere.
@@ -70,7 +78,7 @@ class Warps : private detail::WarpsTeam {
       : WarpsTeam(detail::thread_in_block() - first * detail::warp_width,
                   count * detail::warp_width, 0, 1, barrier),
         exists_(first >= 0 && count > 0 &&
-                count <= detail::threads_in_block() / detail::warp_width - first && barrier >= 0 &&
+                count <= detail::threads_in_block() / detail::warp_width - first && barrier >= 1 &&
                 barrier < barrier_count && thread() >= 0 && thread() < threads()) {}
 
   using WarpsTeam::all;

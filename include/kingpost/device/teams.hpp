@@ -10,6 +10,7 @@
 #else
 namespace kingpost::detail {
 inline bool lies_in_global_memory(const void* /*address*/) { return true; }
+inline bool is_private_to_thread(const void* /*address*/) { return false; }
 using WarpAtom = PlainAtom;
 }  // namespace kingpost::detail
 #endif

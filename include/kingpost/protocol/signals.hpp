@@ -12,15 +12,19 @@
 
 namespace kingpost::detail {
 
-/// Releases all that the team did before its last barrier.
-KINGPOST_INLINE void post_signal(const ChannelMap& map, int peer, int channel, SignalKind kind) {
+KINGPOST_INLINE bool is_alarmed(const ChannelMap& map) { return load_relaxed(map.even_alarm) != 0; }
+
+/// Releases all that the team did before its last barrier. A rank that has failed sends nothing,
+/// since its data may be spoiled, and gets false.
+KINGPOST_INLINE bool post_signal(const ChannelMap& map, int peer, int channel, SignalKind kind) {
   std::uint64_t* const sent = &map.counters_of(peer, channel).sent[kind];
   const std::uint64_t count = load_relaxed(sent) + 1;
-  store_release(map.signals(peer, map.rank, channel, kind), count);
+  if (is_alarmed(map)) return false;
+  // The release covers the counter too: the peer's answer may hand the channel to another team.
   store_relaxed(sent, count);
+  store_release(map.signals(peer, map.rank, channel, kind), count);
+  return true;
 }
-
-KINGPOST_INLINE bool is_alarmed(const ChannelMap& map) { return load_relaxed(map.even_alarm) != 0; }
 
 /// Takes `peer`'s next signal if it has arrived, and acquires what its team did before it.
 KINGPOST_INLINE bool take_signal(const ChannelMap& map, int peer, int channel, SignalKind kind) {
