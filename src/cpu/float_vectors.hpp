@@ -160,7 +160,7 @@ class FloatVectors {
       Words results[block_bytes / sizeof(Words)];
       for (std::size_t i = 0; i < pairs; ++i) {
         Format::narrow({finish(totals[i].first), finish(totals[i].second)},
-                       results + i * Format::bytes / sizeof(Words));
+                       &results[i * Format::bytes / sizeof(Words)]);
       }
       for (std::size_t i = 0; streams && i < block_bytes / sizeof(Words); ++i) {
         Set::stream(folding.destinations[0] + offset + i * sizeof(Words), results[i]);

@@ -85,7 +85,7 @@ void check(DataType type, Op op, int sources, std::size_t count, const Element& 
 }
 
 TEST(VectorAtom, EveryTypeAndOperatorOnRandomBits) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   for (const DataType type : reducible_types) {
     for (const Op op : all_ops) {
       for (const int sources : {1, 2, 3, 8, max_ranks}) {
@@ -98,7 +98,7 @@ TEST(VectorAtom, EveryTypeAndOperatorOnRandomBits) {
 }
 
 TEST(VectorAtom, RoundsSumsOfNearbyFloatsOnceAndInOrder) {
-  std::mt19937_64 random(2);
+  std::mt19937_64 random(2);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   std::normal_distribution<double> normal;
   for (const DataType type : reducible_types) {
     if (format_of(type) == nullptr) continue;

@@ -118,7 +118,7 @@ TEST(TableFormat, NoticesEveryCutAndEveryLostLine) {
 }
 
 TEST(TableFormat, RandomDamageIsRefusedOrLeavesAWholeTable) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   int accepted = 0;
   for (int round = 0; round < 3000; ++round) {
     std::string source = sample_table;
