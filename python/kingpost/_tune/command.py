@@ -101,13 +101,14 @@ def _read_flags(args: argparse.Namespace) -> tuple[list[str], Settings]:
     """The benchmark checks them. Returns those that all its runs get, and what they come to."""
     given = {"device": args.device, "timeout": args.timeout, "max-blocks": args.max_blocks or "0"}
     given |= {"repeats": args.repeats or ("3" if args.quick else "5")}
-    given |= {"calls": "10" if args.quick else None}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     flags += ["--cold"] if args.cold else []
     ranks = [f"--ranks={args.ranks}"] if args.ranks is not None else []
     settings = _jobs.schedule([*flags, *ranks], None, None).settings
     if min(settings.ranks) < 2:
         raise UsageError("--ranks: a single rank has nothing to tune; give 2 or more")
+    if args.quick and settings.device != "cpu":  # The CPU's batches are short anyway.
+        flags.append("--calls=10")
     least, most = ("64", "16M") if settings.device == "cpu" else ("1K", "64M")
     series = [f"--min-bytes={least}", f"--max-bytes={args.max_bytes or most}"]
     series.append(f"--factor={4 if args.quick else 2}")
