@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", metavar="D", help="cpu, cuda, cuda:N or gpus; the default is as in bench")
     add("--ranks", metavar="LIST", help="default: 2, 4, 8 and so on, as far as GPUs or cores go")
-    add("--max-bytes", metavar="N", help="the largest call; default: 64M, and 16M on the CPU")
+    add("--max-bytes", metavar="N", help="the largest call; default: 64M, and 8M on the CPU")
     add("--max-blocks", metavar="N", help="tune for so many blocks, and make that the default")
     add("--cold", action="store_true", help="tune for buffers that are not in the L2 cache")
     add("--repeats", metavar="N", help="timed batches, of which the median counts; default: 5")
@@ -109,7 +109,10 @@ def _read_flags(args: argparse.Namespace) -> tuple[list[str], Settings]:
         raise UsageError("--ranks: a single rank has nothing to tune; give 2 or more")
     if args.quick and settings.device != "cpu":  # The CPU's batches are short anyway.
         flags.append("--calls=10")
-    least, most = ("64", "16M") if settings.device == "cpu" else ("1K", "64M")
+    least, most, most_if_quick = (
+        ("64", "8M", "1M") if settings.device == "cpu" else ("1K", "64M", "16M")
+    )
+    most = most_if_quick if args.quick else most
     series = [f"--min-bytes={least}", f"--max-bytes={args.max_bytes or most}"]
     series.append(f"--factor={4 if args.quick else 2}")
     try:
