@@ -1,7 +1,8 @@
 # make test   sets up .venv, builds everything, and runs the C++ and Python tests
 # make demo   sets up .venv, builds, runs the benchmark and draws build/demo.png
+# make report builds, runs the GPU tests and the comparison with NCCL, and writes kingpost-report.txt
 #
-# Packages that $(PYTHON) already has are used as they are, so both work offline if it has them all.
+# Packages that $(PYTHON) already has are used as they are, so these work offline if it has them all.
 
 PYTHON ?= python3
 # 0 keeps $(PYTHON)'s packages out of the venv.
@@ -12,6 +13,8 @@ BUILD ?= build
 DEFINES ?=
 # More options for `kingpost bench`.
 BENCH ?=
+# More options for `kingpost report`.
+REPORT ?=
 # A libnccl.so.2 to compare with. By default the demo gets one from pip.
 NCCL ?=
 
@@ -35,7 +38,7 @@ install_kingpost = $(VENV_PYTHON) -m pip install --disable-pip-version-check --v
   --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD)/main \
   $(foreach each,$(1) $(DEFINES),--config-settings cmake.define.$(each))
 
-.PHONY: test demo test-build test-packages build-packages googletest clean
+.PHONY: test demo report test-build test-packages build-packages googletest clean
 .NOTPARALLEL:
 
 test: test-build test-packages
@@ -58,6 +61,12 @@ demo: build-packages
 	  echo "No NCCL 2.30 or later: timing Kingpost alone. Name one with NCCL=PATH."; \
 	fi; \
 	set -x; $(VENV)/bin/kingpost bench $$peer --json $(BUILD)/demo.json --plot $(BUILD)/demo.png $(BENCH)
+
+report: test-build
+	@[ -n "$(NCCL)" ] || [ -f $(NCCL_FROM_PIP) ] || \
+	  $(PIP_INSTALL) --no-deps --target $(BUILD)/nccl $(NCCL_PACKAGE) || true
+	nccl="$(NCCL)"; [ -n "$$nccl" ] || [ ! -f $(NCCL_FROM_PIP) ] || nccl=$(NCCL_FROM_PIP); \
+	$(VENV)/bin/kingpost report --tests $(BUILD)/main/tests/kingpost-tests $${nccl:+--nccl "$$nccl"} $(REPORT)
 
 test-build: build-packages googletest
 	$(call install_kingpost,KINGPOST_TESTS=ON GTest_ROOT=$(GOOGLETEST))

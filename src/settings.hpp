@@ -1,5 +1,5 @@
-// The KINGPOST_* variables, and the launchers'. No other file reads the environment.
-// docs/settings.md lists them.
+// The KINGPOST_* variables, and the launchers'. Apart from nccl/config.cpp, no other file reads the
+// environment. docs/settings.md lists them.
 #pragma once
 
 #include <cstdint>

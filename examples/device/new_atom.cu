@@ -30,8 +30,11 @@ struct EvictFirstMechanism : experimental::RegisterMechanism {
     }
 #pragma unroll
     for (unsigned row = 0, at = lane; row < batch_rows; ++row, at += 32) {
-      if (at < bytes / sizeof(uint4))
-        __stcs(reinterpret_cast<uint4*>(destination) + at, vectors[row]);
+      if (at >= bytes / sizeof(uint4)) break;
+      const uint4 v = vectors[row];
+      asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(destination + at * sizeof v),
+                   "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                   : "memory");
     }
     if (lane == 0) atomicAdd(&tiles_copied, 1);
   }

@@ -64,7 +64,8 @@ struct Rank {
 /// Runs `body` on each rank, and returns a process's exit status: success if it was true on all.
 /// The ranks go round the GPUs.
 template <class Body>
-int run(int ranks, Body body, kingpost::Options options = {.timeout = kingpost::Seconds(10)}) {
+int run(int ranks, Body body,
+        const kingpost::Options& options = {.timeout = kingpost::Seconds(10)}) {
   // Ranks that share a GPU need these: see docs/settings.md.
   setenv("CUDA_MODULE_LOADING", "EAGER", 0);
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);

@@ -5,8 +5,8 @@
 namespace kingpost {
 namespace {
 
-const detail::WindowState& reachable(const detail::WindowState& state) {
-  if (state.peers.empty()) {
+const detail::WindowState* reachable(const detail::WindowState* state) {
+  if (state->peers.empty()) {
     throw Error(
         "window: its GPUs have no peer access, or KINGPOST_MEMORY is host, so no kernel can "
         "address a peer's share");
@@ -36,14 +36,14 @@ Array Window::array(std::size_t count, DataType type, std::size_t offset) const 
   return {state_->data + offset, count, type};
 }
 
-std::vector<void*> Window::peers() const { return reachable(*state_).peers; }
+std::vector<void*> Window::peers() const { return reachable(state_.get())->peers; }
 
 ConstArray Window::peer_table() const {
-  return {reachable(*state_).table.get(), state_->peers.size(), DataType::int64};
+  return {reachable(state_.get())->table.get(), state_->peers.size(), DataType::int64};
 }
 
 WindowHandle Window::handle() const {
-  return {reachable(*state_).table.get(), static_cast<int>(state_->peers.size())};
+  return {reachable(state_.get())->table.get(), static_cast<int>(state_->peers.size())};
 }
 
 Window Communicator::window(std::size_t bytes) {

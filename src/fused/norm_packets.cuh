@@ -23,7 +23,7 @@ class SpreadSums {
                                 Meanwhile meanwhile) const {
     if (!all_in_warp(sound)) return false;
     const int rank = mailbox_.rank();
-    std::uint64_t* const words = &mailbox_.packet(rank, rank, 0)->low + row * warps_;
+    std::uint64_t* const words = &mailbox_.packet(rank, rank, 0)->low + std::size_t{row} * warps_;
     if (lane_index() == 0)
       store_relaxed(words + part, mailbox_.flagged(reinterpret<std::uint32_t>(sum)));
     meanwhile();
@@ -201,7 +201,7 @@ class NormPackets {
       Packet* const packets = mailbox.packet(peer, workspace_.rank, offset_of(row));
       KINGPOST_UNROLL
       for (int piece = 0; piece < Held; ++piece) {
-        store_pair_if(part_.has(piece), packets + piece * warp_width,
+        store_pair_if(part_.has(piece), packets + std::ptrdiff_t{piece} * warp_width,
                       mailbox.pack(words[piece][0]));
       }
     };
@@ -297,7 +297,8 @@ class NormPackets {
         const Packet* const slot = mailbox.packet(workspace_.rank, first + i, offset_of(row));
         KINGPOST_UNROLL
         for (int piece = 0; piece < Held; ++piece)
-          packets[i][piece] = poll(mailbox, is_peer && part_.has(piece), slot + piece * warp_width);
+          packets[i][piece] =
+              poll(mailbox, is_peer && part_.has(piece), slot + std::ptrdiff_t{piece} * warp_width);
       }
       int awaited = -1;
       KINGPOST_UNROLL

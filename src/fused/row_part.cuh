@@ -135,7 +135,7 @@ class RowPart {
     if constexpr (!Aligned) {
       KINGPOST_UNROLL
       for (int word = 0; word < Words; ++word)
-        words[word] = load_ragged(address + 8 * word, bytes_of_word(piece, word));
+        words[word] = load_ragged(address + std::ptrdiff_t{8} * word, bytes_of_word(piece, word));
     } else if constexpr (Words == 1) {
       words[0] = load_word(address);
     } else {
@@ -267,12 +267,13 @@ class RowPart {
   KINGPOST_INLINE void store_row(std::byte* row, const Pieces& pieces) const {
     KINGPOST_UNROLL
     for (int piece = 0; piece < Held; ++piece) {
-      std::byte* const address = row + column_ + piece * stride_bytes;
+      std::byte* const address = row + column_ + std::ptrdiff_t{piece} * stride_bytes;
       if (!has(piece)) continue;
       if constexpr (!Aligned) {
         KINGPOST_UNROLL
         for (int word = 0; word < Words; ++word)
-          store_ragged(address + 8 * word, bytes_of_word(piece, word), pieces[piece][word]);
+          store_ragged(address + std::ptrdiff_t{8} * word, bytes_of_word(piece, word),
+                       pieces[piece][word]);
       } else if constexpr (Words == 1) {
         store_word(address, pieces[piece][0]);
       } else {
@@ -296,7 +297,7 @@ class RowPart {
         values.values[i] =
             Summer::start(pieces[piece][i / word_elements]).values[i % word_elements];
       const std::uint64_t bytes = quantizer.finish(values);
-      std::byte* const address = first + piece * warp_width * count;
+      std::byte* const address = first + std::ptrdiff_t{piece} * warp_width * count;
       if constexpr (Aligned) {
         using Bytes =
             std::conditional_t<count == 8, std::uint64_t,

@@ -17,7 +17,7 @@ inline constexpr bool sanitized = false;
 
 /// A size or a number of rounds, and its stand-in for builds that a sanitizer slows down.
 template <class T>
-constexpr T scaled(T full, T under_sanitizer) {
+constexpr T scaled(const T& full, const T& under_sanitizer) {
   return sanitized ? under_sanitizer : full;
 }
 

@@ -65,7 +65,7 @@ class Messenger : public device::Mover<Team, Atom> {
     if (peer < 0 || peer >= size() || window.ranks != size()) return nullptr;
     const std::size_t capacity = window.table[window.ranks + peer] / sizeof(T);
     if (pointer.index() > capacity || count > capacity - pointer.index()) return nullptr;
-    return reinterpret<T*>(window.table[peer]) + pointer.index();
+    return reinterpret_cast<T*>(reinterpret<std::byte*>(window.table[peer])) + pointer.index();
   }
 
   /// Writes a count of elements, or a Tile, to `peer`. It may read them after a later signal.

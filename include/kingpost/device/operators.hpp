@@ -1,7 +1,7 @@
 // The reduction operators of the device API, and how a user's become reducers.
 #pragma once
 
-#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <tuple>
 #include <type_traits>
@@ -83,7 +83,11 @@ struct CustomOperator {
 
   template <class Wide>
   [[nodiscard]] KINGPOST_INLINE Wide combine(Wide total, Wide next) const {
-    if constexpr (std::is_invocable_r_v<Value, const Combine&, Value, Value>) {
+    constexpr bool fits = requires(Value value) { static_cast<Wide>(function(value, value)); };
+    static_assert(
+        fits,
+        "kingpost: an operator is Sum(), Avg(), Prod(), Min(), Max() or a function of two values");
+    if constexpr (fits) {
       total = static_cast<Wide>(function(static_cast<Value>(total), static_cast<Value>(next)));
     }
     return total;
@@ -97,8 +101,6 @@ struct CustomOperator {
 
 template <class Value, class Inner, class Function>
 struct FinishedOperator {
-  static_assert(std::is_invocable_r_v<Value, const Function&, Value>,
-                "kingpost: then(op, function) takes a function of one value");
   static constexpr bool is_common = true;
   Reduction reduction;
   Inner inner;
@@ -111,7 +113,9 @@ struct FinishedOperator {
 
   template <class Wide>
   [[nodiscard]] KINGPOST_INLINE Wide finish(Wide total) const {
-    if constexpr (std::is_invocable_r_v<Value, const Function&, Value>) {
+    constexpr bool fits = requires(Value value) { static_cast<Wide>(function(value)); };
+    static_assert(fits, "kingpost: then(op, function) takes a function of one value");
+    if constexpr (fits) {
       total = static_cast<Wide>(function(static_cast<Value>(inner.finish(total))));
     }
     return total;
