@@ -74,9 +74,6 @@ using ValueOf = std::conditional_t<std::is_integral_v<T>, T, typename FormatOf<T
 
 template <class Value, class Combine>
 struct CustomOperator {
-  static_assert(
-      std::is_invocable_r_v<Value, const Combine&, Value, Value>,
-      "kingpost: an operator is Sum(), Avg(), Prod(), Min(), Max() or a function of two values");
   static constexpr bool is_common = true;
   Reduction reduction;
   Combine function;
