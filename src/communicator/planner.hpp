@@ -2,13 +2,19 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "communicator/backend.hpp"
 #include "communicator/tuning.hpp"
+#include "kingpost/protocol/short_route.hpp"
 
 namespace kingpost::detail {
+
+/// Of a call whose plan is set. There is none for too many ranks, buffers that are too large, or
+/// counts that the host does not know.
+std::optional<ShortRoute> short_route(const Workspace& workspace, const CollectiveWork& work);
 
 class Planner {
  public:
@@ -36,7 +42,9 @@ class Planner {
 
   [[nodiscard]] Limits limits(const Collective& collective, const Tuning& tuning,
                               std::size_t bytes) const;
-  void plan_packets(CollectiveWork& work) const;
+  /// The most bytes between this rank and a peer, if a packet kernel could take the call.
+  [[nodiscard]] std::optional<std::size_t> longest_pair(const CollectiveWork& work) const;
+  void plan_packets(std::size_t pair_bytes, CollectiveWork& work) const;
   void plan_streaming(const Tuning& tuning, CollectiveWork& work) const;
 
   Machine machine_;

@@ -5,15 +5,10 @@
 #include "kingpost/atom/bulk.cuh"
 #include "kingpost/atom/cp_async.cuh"
 #include "kingpost/atom/registers.cuh"
+#include "kingpost/detail/architecture.cuh"
 #include "kingpost/detail/team.cuh"
 
 namespace kingpost::detail {
-
-#ifdef __CUDA_ARCH__
-constexpr int compiled_architecture = __CUDA_ARCH__;
-#else
-constexpr int compiled_architecture = 0;
-#endif
 
 /// Where this is false the kernel is left empty, and the host does not offer the atom.
 template <class Atom>

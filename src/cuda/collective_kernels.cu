@@ -8,10 +8,11 @@ namespace kingpost::detail {
 
 // Two blocks of a packet kernel fit on an SM, so the next call can become resident beside this one.
 
-template <class Reducer, int Ranks>
+template <class Reducer, int Ranks, bool Aligned>
 __global__ __launch_bounds__(kernel_block_threads, 2) void one_pass_kernel(
     const __grid_constant__ PacketArguments arguments) {
-  OnePass<Ranks, Reducer, BlockTeam>(arguments.workspace, arguments.call, arguments.route, {})
+  OnePass<Ranks, Reducer, BlockTeam, Aligned>(arguments.workspace, arguments.call, arguments.route,
+                                              {})
       .run();
 }
 
@@ -22,12 +23,12 @@ __global__ __launch_bounds__(kernel_block_threads, 2) void unguarded_kernel(
       .run_unguarded();
 }
 
-template <class Reducer, int Sources, int CombinedRows>
+template <class Reducer, int Sources, int CombinedRows, bool Aligned>
 __global__ __launch_bounds__(kernel_block_threads, 2) void unrolled_packet_kernel(
     const __grid_constant__ PacketArguments arguments) {
-  run_packets<Packets<ShortRoute, 4, Sources, CombinedRows>>(arguments.workspace, arguments.call,
-                                                             arguments.route, BlockTeam(),
-                                                             Reducer(arguments.call.reduction));
+  run_packets<Packets<ShortRoute, 4, Sources, CombinedRows, PlainBuffers, Aligned>>(
+      arguments.workspace, arguments.call, arguments.route, BlockTeam(),
+      Reducer(arguments.call.reduction));
 }
 
 template <class Reducer>
@@ -53,28 +54,29 @@ __global__ __launch_bounds__(kernel_block_threads, 1) void streaming_kernel(
 
 namespace {
 
-template <class Reducer>
-auto packet_kernels() {
+template <class Reducer, bool Aligned>
+ReducerKernels::PacketKernels packet_kernels() {
   using Row = std::array<const void*, 3>;
   const auto always = [](const void* kernel) { return Row{kernel, kernel, kernel}; };
   const Row general = always(entry(general_packet_kernel<Reducer>));
   if constexpr (!Reducer::is_common) {
-    return std::array{general, general, general, general};
+    return {general, general, general, general};
   } else {
-    const Row one_pass = {entry(one_pass_kernel<Reducer, 2>), entry(one_pass_kernel<Reducer, 4>),
-                          entry(one_pass_kernel<Reducer, 8>)};
+    const Row one_pass = {entry(one_pass_kernel<Reducer, 2, Aligned>),
+                          entry(one_pass_kernel<Reducer, 4, Aligned>),
+                          entry(one_pass_kernel<Reducer, 8, Aligned>)};
     if constexpr (Reducer::reduces) {
-      return std::array{
-          one_pass,
-          Row{entry(unrolled_packet_kernel<Reducer, 2, 4>),
-              entry(unrolled_packet_kernel<Reducer, 4, 2>),
-              entry(unrolled_packet_kernel<Reducer, 8, 1>)},
-          general,
-          Row{entry(unguarded_kernel<Reducer, 2>), entry(unguarded_kernel<Reducer, 4>),
-              entry(unguarded_kernel<Reducer, 8>)}};
+      const Row unguarded = {entry(unguarded_kernel<Reducer, 2>),
+                             entry(unguarded_kernel<Reducer, 4>),
+                             entry(unguarded_kernel<Reducer, 8>)};
+      return {one_pass,
+              Row{entry(unrolled_packet_kernel<Reducer, 2, 4, Aligned>),
+                  entry(unrolled_packet_kernel<Reducer, 4, 2, Aligned>),
+                  entry(unrolled_packet_kernel<Reducer, 8, 1, Aligned>)},
+              general, Aligned ? unguarded : one_pass};
     } else {
-      return std::array{one_pass, always(entry(unrolled_packet_kernel<Reducer, 1, 4>)), general,
-                        one_pass};
+      return {one_pass, always(entry(unrolled_packet_kernel<Reducer, 1, 4, Aligned>)), general,
+              one_pass};
     }
   }
 }
@@ -93,8 +95,8 @@ ReducerKernels reducer_kernels() {
   using Reducer = ReducerAt<Index>;
   // A reduction has one list of counts.
   constexpr int most_counts = Reducer::reduces ? few_counts : all_counts;
-  return {packet_kernels<Reducer>(), streaming_kernels<Reducer, few_counts>(),
-          streaming_kernels<Reducer, most_counts>()};
+  return {packet_kernels<Reducer, true>(), packet_kernels<Reducer, false>(),
+          streaming_kernels<Reducer, few_counts>(), streaming_kernels<Reducer, most_counts>()};
 }
 
 template ReducerKernels reducer_kernels<KINGPOST_REDUCER_INDEX>();

@@ -11,7 +11,6 @@
 
 namespace kingpost::detail {
 
-inline constexpr int kernel_block_threads = 512;
 inline constexpr int exchange_team_threads = 128;
 
 struct PacketArguments {
@@ -54,7 +53,9 @@ using KernelsByAtom = std::array<const void*, gpu_atom_count>;
 
 struct ReducerKernels {
   /// By PacketShape, and then for up to 2, 4 and 8 ranks.
-  std::array<std::array<const void*, 3>, 4> packets;
+  using PacketKernels = std::array<std::array<const void*, 3>, 4>;
+  PacketKernels packets;
+  PacketKernels unaligned_packets;
   KernelsByAtom streaming;
   KernelsByAtom streaming_all_counts;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "communicator/planner.hpp"
 #include "kingpost/protocol/streaming.hpp"
 #include "text.hpp"
 
@@ -10,7 +11,6 @@ namespace kingpost::detail {
 namespace {
 
 static_assert(all_messages == message_limit);
-constexpr int warp_threads = 32;
 
 std::size_t index_of(AtomKind atom) {
   return static_cast<std::size_t>(atom) - static_cast<std::size_t>(AtomKind::registers);
@@ -53,8 +53,10 @@ Launcher::Launcher(const Gpu& gpu)
                     sizeof(StreamingScratch) - team_limit * sizeof(StagingPlan)),
       exchange_arguments_(std::make_unique<ExchangeArguments<all_messages>>()) {
   for (const ReducerKernels& kernels : by_reducer_) {
-    for (const auto& by_ranks : kernels.packets) {
-      for (const void* const kernel : by_ranks) load_kernel(kernel);
+    for (const auto& by_shape : {kernels.packets, kernels.unaligned_packets}) {
+      for (const auto& by_ranks : by_shape) {
+        for (const void* const kernel : by_ranks) load_kernel(kernel);
+      }
     }
   }
 }
@@ -68,7 +70,7 @@ std::vector<AtomKind> Launcher::atoms() const {
 
 int Launcher::block_threads(std::size_t atom) const {
   const std::size_t full_bytes =
-      std::size_t{common_.warp_scratch_bytes[atom]} * kernel_block_threads / warp_threads;
+      std::size_t{common_.warp_scratch_bytes[atom]} * kernel_block_threads / gpu_warp_width;
   return full_bytes <= shared_bytes_ ? kernel_block_threads : kernel_block_threads / 2;
 }
 
@@ -76,7 +78,7 @@ void Launcher::load(AtomKind atom) {
   const std::size_t index = index_of(atom);
   if (std::exchange(loaded_[index], true)) return;
   const std::uint32_t shared_bytes =
-      common_.warp_scratch_bytes[index] * block_threads(index) / warp_threads;
+      common_.warp_scratch_bytes[index] * block_threads(index) / gpu_warp_width;
   for (const ReducerKernels& kernels : by_reducer_) {
     load_kernel(kernels.streaming[index], shared_bytes);
     load_kernel(kernels.streaming_all_counts[index], shared_bytes);
@@ -92,7 +94,7 @@ void start_kernel(const void* kernel, void** arguments, Grid grid, cudaStream_t 
   const cudaLaunchConfig_t config = {
       dim3(grid.blocks),
       dim3(grid.threads),
-      std::size_t{grid.warp_scratch_bytes} * grid.threads / warp_threads,
+      std::size_t{grid.warp_scratch_bytes} * grid.threads / gpu_warp_width,
       stream,
       &overlap,
       grid.overlaps_previous ? 1U : 0U};
@@ -105,13 +107,12 @@ void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
   const ReducerKernels& kernels = by_reducer_[launch.reducer];
   if (launch.packets) {
     PacketArguments arguments = {workspace, {}, work.call};
-    if (launch.packets != PacketShape::general) {
-      arguments.route = {Flow(work.call, workspace.rank, work.call.plan.relayed), workspace.rank,
-                         workspace.size};
-    }
+    if (launch.packets != PacketShape::general) arguments.route = *short_route(workspace, work);
+    const auto& by_shape =
+        arguments.route.is_aligned(work.call) ? kernels.packets : kernels.unaligned_packets;
     void* pointer = &arguments;
     const std::size_t by_ranks = workspace.size <= 2 ? 0 : workspace.size <= 4 ? 1 : 2;
-    start_kernel(kernels.packets[static_cast<std::size_t>(*launch.packets)][by_ranks], &pointer,
+    start_kernel(by_shape[static_cast<std::size_t>(*launch.packets)][by_ranks], &pointer,
                  {launch.blocks, launch.threads, 0, overlaps(work.call.plan)}, stream);
     return;
   }

@@ -47,6 +47,29 @@ KINGPOST_TEST(Alignment, EachRankIsMisalignedDifferently, on::each_device | on::
   });
 }
 
+// Two, four and more sources each have a loop of their own, and so do long packet calls.
+KINGPOST_TEST(Alignment, LongCallsOnFewAndManyRanks, on::gpu_threads) {
+  for (const int ranks : {2, 4, 7}) {
+    run(backend, ranks, [](Rank& rank) {
+      rank.open_window(4 * mebibyte);
+      for (const Plan& plan : each_route()) {
+        for (const auto& [x_shift, out_shift] : {std::pair{1U, 1U}, {6U, 3U}}) {
+          for (const Operation operation :
+               {Operation::all_reduce, Operation::all_gather, Operation::reduce_scatter}) {
+            check_with(rank, plan,
+                       {.operation = operation,
+                        .count = x_shift == 1 ? 65'536U : 50'003U,
+                        .type = DataType::bfloat16,
+                        .in_place = x_shift == 1,
+                        .x_shift = x_shift,
+                        .out_shift = out_shift});
+          }
+        }
+      }
+    });
+  }
+}
+
 KINGPOST_TEST(Alignment, EveryShortLength, on::each_device) {
   run(backend, 3, [](Rank& rank) {
     rank.open_window(mebibyte);

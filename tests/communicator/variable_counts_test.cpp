@@ -114,6 +114,44 @@ KINGPOST_TEST(VariableCounts, PairsOfOneCallUseDifferentModes, on::fast) {
   });
 }
 
+// On a GPU, host counts take a packet kernel where device counts take the streaming one.
+KINGPOST_TEST(VariableCounts, RanksGiveTheirCountsInDifferentPlaces, on::each_device) {
+  for (const int ranks : {2, 4, 7}) {
+    run(backend, ranks, [](Rank& rank) {
+      rank.open_window(window_bytes);
+      for (const Place place : {Place::ordinary, Place::window}) {
+        for (const Operation operation : variable_collectives) {
+          for (const std::size_t largest : {40, scaled(9'000, 900)}) {
+            for (const std::int64_t unit : {1, 4}) {
+              Call call{.operation = operation,
+                        .type = DataType::bfloat16,
+                        .counting = rank.index() == 1 ? Counting::device32 : Counting::host,
+                        .counts = random_counts(operation, rank.size(), largest, rank.next_seed())};
+              for (std::int64_t& count : call.counts) count -= count % unit;
+              check(rank, call.in(place));
+            }
+          }
+        }
+      }
+    });
+  }
+}
+
+KINGPOST_TEST(VariableCounts, ARankWithOnlyShortPairsLeavesTheOthersDirect, on::each_device) {
+  run(backend, 3, [](Rank& rank) {
+    rank.open_window(window_bytes);
+    const auto large = static_cast<std::int64_t>(mebibyte);
+    for (const Counting counting : variable_countings) {
+      const Call call{.operation = Operation::all_to_all,
+                      .type = DataType::uint8,
+                      .counting = counting,
+                      .counts = {1, 8, large, 16, 3, 0, 0, 5, 6}};
+      check(rank, call.in(Place::window));
+      EXPECT_EQ(detail::last_modes(rank.comm()), rank.index() == 1 ? "packet" : "packet+direct");
+    }
+  });
+}
+
 KINGPOST_TEST(VariableCounts, HostCountsAreReadBeforeTheCallReturns, on::each_device) {
   run(backend, 2, [](Rank& rank) {
     constexpr DataType type = DataType::float32;

@@ -28,8 +28,12 @@
 #define uneven(call, from, to) \
   (from == 0 && to == 1 -> 4 : (from == 1 && to == 0 -> shape_of(call) == UNEVEN : \
   (from == 2 && to == 0 -> 3 : (from == 1 && to == 2 -> 2 : 0))))
+/* In a sparse call rank 1 has only packets. It knows that on the host, and stands aside. */
+#define is_sparse(call) (shape_of(call) == UNEVEN && size_of(call) == 1)
+#define sparse(from, to) (from == 0 && to == 2 -> 3 : from + to == 1)
+#define stands_aside (is_sparse(call) && rank == 1)
 #define sent(call, from, to) \
-  (is_variable(call) -> uneven(call, from, to) : \
+  (is_variable(call) -> (is_sparse(call) -> sparse(from, to) : uneven(call, from, to)) : \
   (shape_of(call) == ROOTED && from != 0 || from == to && !is_relayed(call) -> 0 : size_of(call)))
 #define expected(call, from, to) \
   (shape_of(call) == DISPUTED && from == 0 && to == 1 -> 3 : sent(call, from, to))
@@ -57,6 +61,7 @@ inline choose_call() {
   offer(RELAYED, 1)
   offer(RELAYED, 3)
   :: SHAPES & UNEVEN -> call = make_call(UNEVEN, 0, VARIABLE_PUSHES)
+  :: RANKS > 2 && (SHAPES & UNEVEN) -> call = make_call(UNEVEN, 1, 0)
   :: SHAPES & DISPUTED -> call = make_call(DISPUTED, 0, VARIABLE_PUSHES)
   fi
 }

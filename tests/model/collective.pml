@@ -23,7 +23,10 @@
 #include "direct.pml"
 #include "caller.pml"
 
-/* Streaming::communicate. For a small call that exposes nothing it is the same as run_packets. */
+#define has_long_pair (is_variable(call) -> has_step(0) : size_of(call) > limit)
+
+/* Streaming::communicate. For a small call that exposes nothing, or stands aside, it is the same as
+ * run_packets. */
 inline communicate() {
   if
   :: IS_HERALD -> send_headers()
@@ -35,7 +38,7 @@ inline communicate() {
   direct = exposes;
 #ifndef NO_ADDRESS_WAIT
   if
-  :: exposes -> await_headers()
+  :: exposes && !stands_aside -> await_headers()
   :: else
   fi;
 #endif
@@ -44,8 +47,8 @@ inline communicate() {
   :: else
   fi;
   if
-  :: direct && (is_variable(call) || size_of(call) > limit) -> move_directly()
-  :: !direct && (is_variable(call) -> has_step(0) : size_of(call) > limit) -> move_staged()
+  :: direct && has_long_pair -> move_directly()
+  :: !direct && has_long_pair -> move_staged()
   :: else
   fi
 }

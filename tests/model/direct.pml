@@ -22,14 +22,25 @@ inline check_alarm() {
   fi
 }
 
+#ifdef MEET_EVERY_PEER
+#define meets true
+#else
+#define meets (!is_variable(call) || outgoing(PEER) > 0 || incoming(PEER) > 0)
+#endif
+
 inline finish_direct() {
-  for_peers { post_progress(1) }
+  for_peers {
+    if
+    :: meets -> post_progress(1)
+    :: else
+    fi
+  }
 #ifndef NO_ALARM_AFTER_READS
   check_alarm();
 #endif
   for_peers {
 #ifndef NO_DIRECT_WAIT
-    await(has_progress(1), skip);
+    await(!meets || has_progress(1), skip);
 #endif
 #ifndef NO_ALARM_AFTER_PUSHES
     if

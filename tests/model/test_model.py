@@ -57,6 +57,7 @@ MUTATIONS = {
     "NO_STAGING_CREDIT": ("flag_cycle", "no_overwrite"),
     "NO_ADDRESS_WAIT": ("two_blocks", "right_output"),
     "NO_DIRECT_WAIT": ("flag_cycle", "right_output"),
+    "MEET_EVERY_PEER": ("three_ranks", DEADLOCK),
     "IGNORE_PEER_EXPOSURE": ("flag_cycle", DEADLOCK),
     "NO_COMPARISON": ("mismatch", "mismatch_noticed"),
     "NO_HALT": ("mismatch", DEADLOCK),

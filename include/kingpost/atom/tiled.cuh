@@ -108,49 +108,74 @@ class TiledAtom {
     }
   }
 
+  /// The bytes of a reduction that are whole aligned vectors in all its buffers.
+  struct Body {
+    std::size_t begin;
+    std::size_t end;
+  };
+
+  template <class List>
+  KINGPOST_INLINE static Body aligned_body(const List& list) {
+    // Rows that start on this boundary fill whole sectors.
+    constexpr std::uint32_t boundary_bytes = 64;
+    const auto first = static_cast<std::uint32_t>(address_of(list.destinations[0]));
+    std::uint32_t differences = 0;
+    KINGPOST_NO_UNROLL
+    for (int i = static_cast<int>(lane_index());
+         i < larger(list.source_count, list.destination_count); i += warp_width) {
+      if (i < list.source_count) differences |= address_of(list.sources[i]) ^ first;
+      if (i < list.destination_count) differences |= address_of(list.destinations[i]) ^ first;
+    }
+    if (!all_in_warp(differences % vector_bytes == 0)) return {};
+    const std::size_t begin = smaller<std::size_t>(
+        first % vector_bytes == 0 ? 0 : -first % boundary_bytes, list.reduce_bytes);
+    return {begin, list.reduce_bytes - (list.reduce_bytes - begin) % vector_bytes};
+  }
+
   /// A batch is many rows of few sources, or few rows of many.
   template <class Reducer, class List>
   KINGPOST_INLINE void reduce(int warp, int warps, const Reducer& reducer, const List& list) {
+    const Body body = aligned_body(list);
+    if (body.end - body.begin != list.reduce_bytes) [[unlikely]] {
+      if (body.end == 0) {
+        reduce_ragged<Reducer, Passed<List>>(reducer, list, warp, warps);
+        return;
+      }
+      // The two ends of a body go to the warps that have the least of it.
+      if (warp == larger(warps - 2, 0)) {
+        reduce_elements<Reducer, Passed<List>>(reducer, list, 0, body.begin);
+      }
+      if (warp == warps - 1) {
+        reduce_elements<Reducer, Passed<List>>(reducer, list, body.end, list.reduce_bytes);
+      }
+    }
     constexpr int rows = Mechanism::batch_rows;
     if constexpr (!Reducer::reduces) {
-      reduce_tiles<1, 8, false>(warp, warps, reducer, list);
+      reduce_tiles<1, 8, false>(warp, warps, reducer, list, body);
     } else if constexpr (!Reducer::is_common) {
-      reduce_tiles<4, 1, true>(warp, warps, reducer, list);
+      reduce_tiles<4, 1, true>(warp, warps, reducer, list, body);
     } else if (list.source_count == 2 && reducer.adds_two_natively()) {
-      reduce_tiles<2, rows / 2, false>(warp, warps, reducer, list);
+      reduce_tiles<2, rows / 2, false>(warp, warps, reducer, list, body);
     } else if (list.source_count <= 4) {
-      reduce_tiles<4, rows / 4, false>(warp, warps, reducer, list);
+      reduce_tiles<4, rows / 4, false>(warp, warps, reducer, list, body);
     } else {
-      reduce_tiles<8, rows / 8, true>(warp, warps, reducer, list);
+      reduce_tiles<8, rows / 8, true>(warp, warps, reducer, list, body);
     }
   }
 
   /// `Batches`: whether there can be more sources than slots.
   template <int Slots, int Rows, bool Batches, class Reducer, class List>
-  KINGPOST_INLINE void reduce_tiles(int warp, int warps, const Reducer& reducer, const List& list) {
+  KINGPOST_INLINE void reduce_tiles(int warp, int warps, const Reducer& reducer, const List& list,
+                                    Body body) {
     constexpr std::size_t tile_bytes = row_offset(Rows);
-    std::uint32_t addresses = 0;
     KINGPOST_NO_UNROLL
-    for (int i = static_cast<int>(lane_index());
-         i < larger(list.source_count, list.destination_count); i += warp_width) {
-      if (i < list.source_count) addresses |= address_of(list.sources[i]);
-      if (i < list.destination_count) addresses |= address_of(list.destinations[i]);
-    }
-    const bool aligned = __all_sync(~0U, addresses % vector_bytes == 0) != 0;
-
-    KINGPOST_NO_UNROLL
-    for (std::size_t offset = warp * tile_bytes; offset < list.reduce_bytes;
+    for (std::size_t offset = body.begin + warp * tile_bytes; offset < body.end;
          offset += warps * tile_bytes) {
-      const auto bytes =
-          static_cast<std::uint32_t>(smaller(list.reduce_bytes - offset, tile_bytes));
-      if (aligned && bytes % vector_bytes == 0) [[likely]] {
-        if constexpr (Batches) {
-          reduce_in_batches<Slots, Rows>(reducer, list, offset, bytes);
-        } else {
-          reduce_at_once<Slots, Rows>(reducer, list, offset, bytes);
-        }
+      const auto bytes = static_cast<std::uint32_t>(smaller(body.end - offset, tile_bytes));
+      if constexpr (Batches) {
+        reduce_in_batches<Slots, Rows>(reducer, list, offset, bytes);
       } else {
-        reduce_ragged<Reducer, Passed<List>>(reducer, list, offset, bytes);
+        reduce_at_once<Slots, Rows>(reducer, list, offset, bytes);
       }
     }
   }

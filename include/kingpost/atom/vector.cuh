@@ -1,4 +1,4 @@
-// 16-byte accesses to global memory, at any alignment.
+// 16-byte accesses to global memory.
 #pragma once
 
 #include <cstddef>
@@ -48,52 +48,29 @@ KINGPOST_INLINE void store_vector(std::byte* aligned, Vector vector) {
                : "memory");
 }
 
-/// The two aligned vectors that cover 16 bytes at any address. Loading and cutting are separate,
-/// so that several loads can be in flight.
-struct Straddle {
-  Vector first;
-  Vector second;
-
-  /// Reads up to 15 bytes on either side of the 16.
-  KINGPOST_INLINE void load(const std::byte* address) {
-    const std::uint32_t shift = address_of(address) % vector_bytes;
-    first = load_vector(address - shift);
-    second = {};
-    if (shift != 0) second = load_vector(address - shift + vector_bytes);
-  }
-
-  [[nodiscard]] KINGPOST_INLINE Vector cut(const std::byte* address) const {
-    const bool upper = (address_of(address) & 8) != 0;
-    const std::uint64_t a = upper ? first.high : first.low;
-    const std::uint64_t b = upper ? second.low : first.high;
-    const std::uint64_t c = upper ? second.high : second.low;
-    const std::uint32_t bits = 8 * (address_of(address) % 8);
-    return {a >> bits | b << 1 << (63 - bits), b >> bits | c << 1 << (63 - bits)};
-  }
-};
-
-template <class Piece>
-KINGPOST_INLINE void store_in_pieces(std::byte* address, Vector vector) {
-  constexpr int pieces = 8 / sizeof(Piece);
-  auto* const out = reinterpret_cast<Piece*>(address);
-  KINGPOST_UNROLL
-  for (int i = 0; i < pieces; ++i) {
-    out[i] = static_cast<Piece>(vector.low >> (8 * sizeof(Piece) * i));
-    out[pieces + i] = static_cast<Piece>(vector.high >> (8 * sizeof(Piece) * i));
-  }
+/// What another lane of the whole warp offers. Lane numbers wrap round.
+KINGPOST_INLINE Vector shuffle(Vector offered, std::uint32_t lane) {
+  return {__shfl_sync(~0U, offered.low, static_cast<int>(lane)),
+          __shfl_sync(~0U, offered.high, static_cast<int>(lane))};
 }
 
-/// Stores with the widest accesses that the address allows.
-KINGPOST_INLINE void store_anywhere(std::byte* address, Vector vector) {
-  if (address_of(address) % vector_bytes == 0) {
-    store_vector(address, vector);
-  } else if (address_of(address) % 4 == 0) {
-    store_in_pieces<std::uint32_t>(address, vector);
-  } else if (address_of(address) % 2 == 0) {
-    store_in_pieces<std::uint16_t>(address, vector);
-  } else {
-    store_in_pieces<std::uint8_t>(address, vector);
-  }
+/// The 16 bytes that start `shift` bytes into `first` and go on in `second`.
+KINGPOST_INLINE Vector cut(Vector first, Vector second, std::uint32_t shift) {
+  struct Quarters {
+    std::uint32_t at[4];
+  };
+  const auto low = reinterpret<Quarters>(first);
+  const auto high = reinterpret<Quarters>(second);
+  std::uint32_t words[] = {low.at[0],  low.at[1],  low.at[2],  low.at[3],
+                           high.at[0], high.at[1], high.at[2], high.at[3]};
+  KINGPOST_UNROLL
+  for (int i = 0; i < 6; ++i) words[i] = (shift & 8) != 0 ? words[i + 2] : words[i];
+  KINGPOST_UNROLL
+  for (int i = 0; i < 5; ++i) words[i] = (shift & 4) != 0 ? words[i + 1] : words[i];
+  Quarters result;
+  KINGPOST_UNROLL
+  for (int i = 0; i < 4; ++i) result.at[i] = __funnelshift_r(words[i], words[i + 1], 8 * shift);
+  return reinterpret<Vector>(result);
 }
 
 }  // namespace kingpost::detail

@@ -17,6 +17,9 @@ struct alignas(16) WordPair {
   std::uint64_t high;
 };
 
+/// For the host, which plans a GPU's grids.
+inline constexpr int gpu_warp_width = 32;
+
 }  // namespace kingpost::detail
 
 #ifdef __CUDACC__
@@ -31,7 +34,7 @@ namespace kingpost::detail {
 inline namespace gpu_platform {
 
 /// The threads that run in step and should touch neighbouring addresses.
-inline constexpr int warp_width = 32;
+inline constexpr int warp_width = gpu_warp_width;
 
 KINGPOST_INLINE std::uint64_t load_relaxed(const std::uint64_t* shared) {
   std::uint64_t value;
@@ -116,8 +119,40 @@ KINGPOST_INLINE void store_word(std::byte* address, std::uint64_t value) {
   asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-/// Whether the accesses above reach `address`: not in shared memory, or on a thread's stack.
-KINGPOST_INLINE bool is_global(const void* address) { return __isGlobal(address) != 0; }
+/// At any alignment, with the widest stores that it allows.
+KINGPOST_INLINE void store_word_anywhere(std::byte* address, std::uint64_t value) {
+  const auto piece = [&]<class Piece>(Piece /*width*/, int offset) {
+    *reinterpret_cast<Piece*>(address + offset) = static_cast<Piece>(value >> 8 * offset);
+  };
+  const std::uint32_t shift = reinterpret_cast<std::uintptr_t>(address) % 8;
+  if (shift == 0) {
+    store_word(address, value);
+  } else if (shift == 4) {
+    piece(std::uint32_t{}, 0);
+    piece(std::uint32_t{}, 4);
+  } else if (shift % 2 == 0) {
+    piece(std::uint16_t{}, 0);
+    piece(std::uint32_t{}, 2);
+    piece(std::uint16_t{}, 6);
+  } else {
+    piece(std::uint8_t{}, 0);
+    piece(std::uint16_t{}, shift % 4 == 1 ? 1 : 5);
+    piece(std::uint32_t{}, shift % 4 == 1 ? 3 : 1);
+    piece(std::uint8_t{}, 7);
+  }
+}
+
+/// A hint that brings memory into the L2 cache, where writes land too. So it may come before the
+/// previous kernel has ended.
+KINGPOST_INLINE void prefetch([[maybe_unused]] const std::byte* address,
+                              [[maybe_unused]] std::uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  const std::uint32_t head = -reinterpret_cast<std::uintptr_t>(address) % 16;
+  if (bytes < head + 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + head),
+               "r"((bytes - head) / 16 * 16));
+#endif
+}
 
 /// An aligned value in any kind of memory.
 template <class Value>
@@ -137,6 +172,12 @@ KINGPOST_INLINE void compute_now(T*& value) {
   asm volatile("" : "+l"(value));
 }
 
+/// For cold functions. A register that one of them uses is lost to every loop that may call it.
+template <class... Values>
+KINGPOST_INLINE void keep_on_stack(Values&... values) {
+  ([](void* address) { asm volatile("" ::"l"(address) : "memory"); }(&values), ...);
+}
+
 KINGPOST_INLINE std::uint64_t clock_ns() {
   std::uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -152,7 +193,17 @@ KINGPOST_INLINE void rest(std::uint64_t /*waited_ns*/) { __nanosleep(256); }
 /// Runs a host callback, where there can be one.
 KINGPOST_INLINE void call_host(void (* /*callback*/)(void*), void* /*argument*/) {}
 
+/// The index of the lowest bit that is set.
+KINGPOST_INLINE std::uint32_t lowest_bit(std::uint32_t bits) {
+  return __clz(static_cast<int>(__brev(bits)));
+}
+
 KINGPOST_INLINE bool all_in_warp(bool vote) { return __all_sync(~0U, vote ? 1 : 0) != 0; }
+
+/// For a whole warp: what the lane before this one offers. The first gets the last's.
+KINGPOST_INLINE std::uint64_t from_previous_lane(std::uint64_t offered, std::uint32_t lane) {
+  return __shfl_sync(~0U, offered, static_cast<int>(lane) - 1);
+}
 
 /// Lets the stream's next kernel become resident. That kernel still waits for this one to end.
 KINGPOST_INLINE void admit_next_kernel() {
@@ -267,8 +318,6 @@ inline std::uint64_t fetch_max(std::uint64_t* local, std::uint64_t value) {
   return old;
 }
 
-inline bool is_global(const void* /*address*/) { return true; }
-
 template <class Value>
 Value load_value(const std::byte* address) {
   Value value = {};
@@ -283,9 +332,16 @@ inline std::uint64_t load_word(const std::byte* address) {
   return load_value<std::uint64_t>(address);
 }
 inline void store_word(std::byte* address, std::uint64_t value) { store_value(address, value); }
+inline void store_word_anywhere(std::byte* address, std::uint64_t value) {
+  store_word(address, value);
+}
+
+inline void prefetch(const std::byte* /*address*/, std::uint32_t /*bytes*/) {}
 
 template <class T>
 void compute_now(T& /*value*/) {}
+template <class... Values>
+void keep_on_stack(Values&... /*values*/) {}
 
 inline std::uint64_t clock_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -315,7 +371,12 @@ inline void call_host(void (*callback)(void*), void* argument) {
   if (callback != nullptr) callback(argument);
 }
 
+inline std::uint32_t lowest_bit(std::uint32_t bits) { return __builtin_ctz(bits); }
+
 inline bool all_in_warp(bool vote) { return vote; }
+inline std::uint64_t from_previous_lane(std::uint64_t offered, std::uint32_t /*lane*/) {
+  return offered;
+}
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 

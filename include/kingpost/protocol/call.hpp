@@ -21,7 +21,15 @@ enum class Admission : std::uint8_t { at_end, after_headers, at_start };
 enum ModeBit : std::uint8_t { packet_mode = 1, staged_mode = 2, direct_mode = 4 };
 
 /// Which of a rank's buffers peers may address. A buffer that is not needed counts as exposed.
-enum ExposureBit : std::uint8_t { exposes_input = 1, exposes_output = 2 };
+enum ExposureBit : std::uint8_t {
+  exposes_input = 1,
+  exposes_output = 2,
+  /// The call leaves the input as it is, so every receiver of a reduction may read all of it.
+  keeps_input = 4,
+  /// All of this rank's pairs travel as packets. It leaves the direct mode open to the others, and
+  /// sends no addresses.
+  stands_aside = 8
+};
 
 /// What all ranks of a call must agree on, counts aside.
 struct alignas(8) Signature {
@@ -67,6 +75,8 @@ struct Plan {
   Direction staged_direction = Direction::pull;
   Direction direct_direction = Direction::pull;
   Admission admission = Admission::at_end;
+  /// What each block prefetches of the input as it starts.
+  std::uint32_t prefetch_bytes = 0;
 };
 
 /// A buffer that lies in a window: `views[p] + offset` is its address in rank p's address space.
@@ -78,6 +88,7 @@ struct WindowPlace {
 struct Call {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
+  std::size_t input_capacity_bytes = 0;
   /// With equal counts, the size of a whole buffer or of one part.
   std::size_t bytes = 0;
   /// What lies between one part and the next, and is left alone.
@@ -94,7 +105,6 @@ struct Call {
   RankRun receivers;
   RankRun owners;
   Plan plan;
-  std::size_t input_capacity_bytes = 0;
   std::size_t output_capacity_bytes = 0;
   /// What a failed call poisons besides the output.
   std::byte* second_output = nullptr;

@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "kingpost/detail/team.hpp"
-#include "kingpost/protocol/flow.hpp"
-#include "kingpost/protocol/wait.hpp"
+#include "kingpost/protocol/header.hpp"
+#include "kingpost/protocol/session.hpp"
 
 namespace kingpost::detail {
 
@@ -21,6 +21,8 @@ struct CountList {
   Kind kind = Kind::absent;
 
   [[nodiscard]] KINGPOST_INLINE bool given() const { return kind != Kind::absent; }
+
+  [[nodiscard]] KINGPOST_INLINE bool is_on_device() const { return kind > Kind::embedded; }
 
   [[nodiscard]] KINGPOST_INLINE std::int64_t get(const std::int64_t* embedded, int rank) const {
     if (kind == Kind::int32) return static_cast<const std::int32_t*>(values)[rank];
@@ -51,35 +53,65 @@ struct VariableCounts {
   std::uint8_t element_shift = 0;
   /// The buffers overlap, which is right only if this rank's part is the same memory in both.
   bool in_place = false;
+  /// The host has replaced its lists by each peer's outgoing and incoming Extent: four values.
+  bool is_tabulated = false;
+
+  [[nodiscard]] KINGPOST_INLINE bool reads_device() const {
+    return send.counts.is_on_device() || send.offsets.is_on_device() ||
+           recv.counts.is_on_device() || recv.offsets.is_on_device();
+  }
 };
+
+KINGPOST_INLINE Extent tabulated_extent(const std::int64_t* embedded, int index) {
+  const std::int64_t* const values = embedded + std::ptrdiff_t{2} * index;
+  return {static_cast<std::size_t>(values[0]), static_cast<std::size_t>(values[1])};
+}
 
 template <class Team>
 class CountReader {
  public:
-  KINGPOST_INLINE CountReader(const Mailbox& mailbox, const Team& block, const Call& call,
-                              const VariableCounts& lists, const std::int64_t* embedded)
-      : mailbox_(mailbox), block_(block), call_(call), lists_(lists), embedded_(embedded) {}
+  /// Only a fault needs `arrival`, so the lists are read while it is still on its way.
+  KINGPOST_INLINE CountReader(const Workspace& workspace, const Arrival& arrival, const Team& block,
+                              const Call& call, const VariableCounts& lists,
+                              const std::int64_t* embedded)
+      : workspace_(workspace),
+        arrival_(arrival),
+        block_(block),
+        call_(call),
+        lists_(lists),
+        embedded_(embedded) {}
 
   /// Fills the table, all but the receiving side if that has no counts. The whole block calls it,
-  /// and gets one answer.
+  /// and gets one answer. The two sides are read by different warps.
   KINGPOST_INLINE bool read(PairTable& table) const {
     const bool knows_recv = lists_.recv.counts.given();
-    return for_each_peer([&](int peer) {
-             table.incoming[peer] = {};
-             return read_count(false, peer, table.outgoing[peer]) &&
-                    (!knows_recv || read_count(true, peer, table.incoming[peer]));
-           }) &&
-           for_each_peer([&](int peer) {
-             return locate(false, peer, table.outgoing) &&
-                    (!knows_recv || locate(true, peer, table.incoming));
-           }) &&
+    const int ranks = workspace_.size;
+    if (lists_.is_tabulated) {
+      return for_each_peer([&](int peer) {
+        table.outgoing[peer] = tabulated_extent(embedded_, 2 * peer);
+        table.incoming[peer] = tabulated_extent(embedded_, 2 * peer + 1);
+        return true;
+      });
+    }
+    return block_.all(
+               on_first_threads(
+                   block_, ranks,
+                   [&](int peer) { return fetch(false, peer, table.outgoing[peer]); }) &&
+               on_last_threads(block_, ranks,
+                               [&](int peer) { return fetch(true, peer, table.incoming[peer]); }) &&
+               !arrival_.is_alarmed()) &&
+           block_.all(
+               on_first_threads(block_, ranks,
+                                [&](int peer) { return locate(false, peer, table.outgoing); }) &&
+               on_last_threads(block_, knows_recv ? ranks : 0,
+                               [&](int peer) { return locate(true, peer, table.incoming); })) &&
            (!knows_recv || check_overlap(table));
   }
 
   /// Completes the receiving side with the sizes from the headers.
-  KINGPOST_INLINE bool accept_learned(const std::uint64_t* bytes, PairTable& table) const {
+  KINGPOST_INLINE bool accept_learned(const Header* headers, PairTable& table) const {
     return for_each_peer([&](int peer) {
-             table.incoming[peer].bytes = bytes[peer];
+             table.incoming[peer].bytes = headers[peer].fingerprint.bytes;
              return true;
            }) &&
            for_each_peer([&](int peer) {
@@ -98,13 +130,15 @@ class CountReader {
  private:
   template <class Visit>
   KINGPOST_INLINE bool for_each_peer(Visit visit) const {
-    return block_.all(on_first_threads(block_, mailbox_.size(), visit));
+    return block_.all(on_first_threads(block_, workspace_.size, visit));
   }
 
   KINGPOST_INLINE bool refuse(FaultKind kind, int peer, std::int64_t found,
                               std::int64_t limit) const {
-    report(mailbox_.workspace(),
-           {kind, peer, mailbox_.epoch(), found, limit, call_.signature.operation});
+    // After an alarm the lists may be poison.
+    if (!arrival_.is_alarmed()) {
+      report(workspace_, {kind, peer, arrival_.epoch(), found, limit, call_.signature.operation});
+    }
     return false;
   }
 
@@ -118,10 +152,14 @@ class CountReader {
     return (receiving ? call_.output_layout : call_.input_layout) == Layout::whole;
   }
 
-  KINGPOST_INLINE bool read_count(bool receiving, int peer, Extent& extent) const {
-    const int index = is_whole(receiving) ? mailbox_.rank() : peer;
-    const std::int64_t count = (receiving ? lists_.recv : lists_.send).counts.get(embedded_, index);
-    extent = {0, static_cast<std::size_t>(count) << lists_.element_shift};
+  /// Reads one part's size. Its offset is left as listed, for `locate`.
+  KINGPOST_INLINE bool fetch(bool receiving, int peer, Extent& extent) const {
+    const CountSide& side = receiving ? lists_.recv : lists_.send;
+    const int index = is_whole(receiving) ? workspace_.rank : peer;
+    const std::int64_t count = side.counts.given() ? side.counts.get(embedded_, index) : 0;
+    const std::int64_t offset = side.offsets.given() ? side.offsets.get(embedded_, peer) : 0;
+    extent = {static_cast<std::size_t>(offset), static_cast<std::size_t>(count)
+                                                    << lists_.element_shift};
     return (count >= 0 && count <= capacity(receiving)) ||
            refuse(receiving ? FaultKind::bad_recv_count : FaultKind::bad_send_count, index, count,
                   capacity(receiving));
@@ -135,7 +173,7 @@ class CountReader {
     const auto count = static_cast<std::int64_t>(extents[peer].bytes >> shift);
     std::int64_t offset = 0;
     if (offsets.given()) {
-      offset = offsets.get(embedded_, peer);
+      offset = static_cast<std::int64_t>(extents[peer].offset);
       if (offset < 0 || offset > capacity(receiving) - count) {
         return refuse(receiving ? FaultKind::bad_recv_offset : FaultKind::bad_send_offset, peer,
                       offset, capacity(receiving) - count);
@@ -159,7 +197,7 @@ class CountReader {
     return for_each_peer([&](int peer) {
       const Extent part = table.incoming[peer];
       if (lists_.in_place) {
-        return peer != mailbox_.rank() || part.bytes == 0 ||
+        return peer != workspace_.rank || part.bytes == 0 ||
                call_.input + table.outgoing[peer].offset == call_.output + part.offset ||
                refuse(FaultKind::buffers_overlap, peer, 0, 0);
       }
@@ -175,7 +213,8 @@ class CountReader {
     });
   }
 
-  Mailbox mailbox_;
+  const Workspace& workspace_;
+  const Arrival& arrival_;
   Team block_;
   const Call& call_;
   const VariableCounts& lists_;

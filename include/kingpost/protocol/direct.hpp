@@ -14,13 +14,13 @@
 
 namespace kingpost::detail {
 
-/// The piece of a peer's input and of its output that concerns this rank.
+/// The part of a peer's input and of its output that concerns this rank.
 struct PeerBuffers {
   const std::byte* input;
   std::byte* output;
 };
 
-/// The entries of a list that wait for a peer's addresses, and how far into its piece they start.
+/// The entries of a list that wait for a peer's addresses, and how far into its part they start.
 struct Blanks {
   const std::byte** source;
   std::byte** destination;
@@ -49,7 +49,7 @@ KINGPOST_INLINE Blanks list_direct(WorkList& list, const Workspace& workspace, c
     const RankRun self = {static_cast<std::uint8_t>(rank), 1};
     const RankRun sources = combines ? call.senders : self;
     const RankRun destinations = pushes ? call.receivers : self;
-    blanks.offset = piece.offset;
+    blanks.offset = piece.offset + (flow.is_relayed() ? flow.share(rank).offset : 0);
     if (sources.contains(peer)) blanks.source = &list.sources[sources.index_of(peer)];
     if (destinations.contains(peer)) {
       // Ranks start at different peers, so that they do not all load one link at once.
@@ -84,18 +84,26 @@ KINGPOST_INLINE Blanks list_direct(WorkList& list, const Workspace& workspace, c
   }
   if (peer != rank) return blanks;
   // This rank's own buffers need not lie in windows.
-  blanks.fill({call.input + flow.outgoing(rank).offset, call.output + flow.pushed_by(rank).offset});
+  blanks.fill(flow.is_relayed() ? PeerBuffers{call.input, call.output}
+                                : PeerBuffers{call.input + flow.outgoing(rank).offset,
+                                              call.output + flow.incoming(rank).offset});
   return {};
 }
 
 /// Follows the block's accesses. The result differs between threads.
 template <class Team>
-KINGPOST_INLINE bool finish_direct(const Mailbox& mailbox, const Team& block, bool pushes) {
+KINGPOST_INLINE bool finish_direct(const Mailbox& mailbox, const Team& block, const Flow& flow,
+                                   bool pushes) {
   const Workspace& workspace = mailbox.workspace();
+  // With variable counts, a pair that has only packets does not meet.
+  const auto meets = [&](int index) {
+    return !flow.is_variable() || flow.pair_bytes(workspace.peer_after(index + 1)) != 0;
+  };
   // The barrier puts every thread's accesses before the flags. A flag tells a peer that it may
   // reuse its input and, after a push, that its output is complete.
   block.sync();
   on_first_threads(block, workspace.size - 1, [&](int index) {
+    if (!meets(index)) return true;
     std::uint64_t* const flag =
         mailbox.progress(workspace.peer_after(index + 1), workspace.rank, block.index());
     if (pushes) {
@@ -112,8 +120,9 @@ KINGPOST_INLINE bool finish_direct(const Mailbox& mailbox, const Team& block, bo
   };
   return on_last_threads(block, 1, is_quiet) &&
          on_first_threads(block, workspace.size - 1, [&](int index) {
-           return await_progress(mailbox, workspace.peer_after(index + 1), block.index(), 1) &&
-                  (!pushes || is_quiet(index));
+           return !meets(index) ||
+                  (await_progress(mailbox, workspace.peer_after(index + 1), block.index(), 1) &&
+                   (!pushes || is_quiet(index)));
          });
 }
 

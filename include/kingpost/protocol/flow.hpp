@@ -95,11 +95,6 @@ class Flow {
     return receives() ? part(call_.output_layout, peer) : Extent{};
   }
 
-  /// The output that `peer` writes when it pushes directly.
-  [[nodiscard]] KINGPOST_INLINE Extent pushed_by(int peer) const {
-    return relayed_ ? share(peer) : incoming(peer);
-  }
-
   /// The output that is combined here from all senders.
   [[nodiscard]] KINGPOST_INLINE Extent combined() const { return incoming(call_.senders.first); }
 
@@ -159,10 +154,8 @@ class Flow {
   std::size_t up_to_ = 0;
 };
 
-/// The flow of the direct mode, which always relays a whole-to-whole collective: a rank may not
-/// overwrite a buffer that others are reading.
-KINGPOST_INLINE Flow direct_flow(const Call& call, int rank) {
-  return {call, rank, call.input_layout == Layout::whole && call.output_layout == Layout::whole};
+KINGPOST_INLINE bool is_whole_to_whole(const Call& call) {
+  return call.input_layout == Layout::whole && call.output_layout == Layout::whole;
 }
 
 }  // namespace kingpost::detail

@@ -11,7 +11,7 @@
 namespace kingpost::detail {
 
 /// Headers are four packets: the fingerprint, and then, only from a rank that exposes a buffer,
-/// the addresses at which the receiver finds its piece of that rank's input and output.
+/// the addresses at which the receiver finds its part of that rank's input and output.
 struct Header {
   Fingerprint fingerprint;
   std::uint64_t input_address = 0;
@@ -19,6 +19,9 @@ struct Header {
 
   [[nodiscard]] KINGPOST_INLINE std::uint8_t exposure() const {
     return fingerprint.signature >> 56;
+  }
+  [[nodiscard]] KINGPOST_INLINE bool has_addresses() const {
+    return exposure() != 0 && (exposure() & stands_aside) == 0;
   }
 };
 
@@ -28,17 +31,20 @@ KINGPOST_INLINE void send_fingerprint(const Mailbox& mailbox, int peer, Fingerpr
   store_pair(slot + 1, mailbox.pack(fingerprint.bytes));
 }
 
-/// What this rank tells `peer`. `flow` is that of the direct mode.
+/// What this rank tells `peer`. `flow` is not relayed.
 KINGPOST_INLINE Header make_header(const Flow& flow, int peer) {
   const Call& call = flow.call();
   Header header = {
       {call.signature_word, flow.is_variable() ? flow.outgoing(peer).bytes : call.bytes}};
   if (header.exposure() == 0) return header;
-  const auto address = [&](WindowPlace place, Extent extent) {
-    return place.views == nullptr ? 0 : place.views[peer] + place.offset + extent.offset;
+  // Both loads go out before either is used.
+  const auto view = [&](WindowPlace place) {
+    return place.views == nullptr ? 0 : place.views[peer];
   };
-  header.input_address = address(call.input_place, flow.outgoing(peer));
-  header.output_address = address(call.output_place, flow.pushed_by(peer));
+  const std::uint64_t input_view = view(call.input_place);
+  const std::uint64_t output_view = view(call.output_place);
+  header.input_address = input_view + call.input_place.offset + flow.outgoing(peer).offset;
+  header.output_address = output_view + call.output_place.offset + flow.incoming(peer).offset;
   return header;
 }
 
@@ -53,6 +59,7 @@ KINGPOST_INLINE void send_header(const Mailbox& mailbox, int peer, const Header&
 /// Gives the other ranks a moment to arrive before it reports: only their headers can tell which
 /// side of a disagreement is the odd one.
 KINGPOST_COLD void report_mismatch(const Workspace& workspace, Fault fault) {
+  keep_on_stack(fault);
   const std::uint64_t limit_ns = smaller<std::uint64_t>(workspace.timeout_ns / 4, 500'000'000);
   const Mailbox mailbox(workspace, fault.epoch);
   const std::uint64_t start_ns = clock_ns();
@@ -85,7 +92,7 @@ KINGPOST_INLINE bool await_header(const Mailbox& mailbox, int peer, std::uint64_
     if constexpr (WithAddresses)
       acquired = mailbox.is_fresh(load_acquire(&mailbox.header(mailbox.rank(), peer)->low));
     if (has_fingerprint && acquired &&
-        (!WithAddresses || header.exposure() == 0 ||
+        (!WithAddresses || !header.has_addresses() ||
          (mailbox.is_fresh(input) && mailbox.is_fresh(output)))) {
       break;
     }

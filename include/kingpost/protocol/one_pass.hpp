@@ -2,8 +2,8 @@
 // combine and to place. It speaks the same packets as packet.hpp.
 //
 // Such a call is a chain of three memory latencies: read the epoch and the word, store the packet,
-// see the peer's. So each thread works out its addresses beforehand, and the links of the chain are
-// a few instructions each. The grid's last warp has no data, and sends the headers as its words.
+// see the peer's. So a thread finds its word and asks for it first, and works out all else while it
+// waits. The grid's last warp has no data, and sends the headers as its words.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +12,15 @@
 #include "kingpost/atom/reducer.hpp"
 #include "kingpost/protocol/header.hpp"
 #include "kingpost/protocol/session.hpp"
+#include "kingpost/protocol/short_reduction.hpp"
 #include "kingpost/protocol/short_route.hpp"
+#include "kingpost/protocol/word_tile.hpp"
 
 namespace kingpost::detail {
 
-/// `Ranks` is at least the number of ranks. Only a reduction may be relayed.
-template <int Ranks, class Reducer, class Team>
+/// `Ranks` is at least the number of ranks. Only a reduction may be relayed. `Aligned`
+/// promises extents of whole aligned words.
+template <int Ranks, class Reducer, class Team, bool Aligned = true>
 class OnePass {
  public:
   KINGPOST_INLINE OnePass(const Workspace& workspace, const Call& call, const ShortRoute& route,
@@ -27,11 +30,12 @@ class OnePass {
   /// Every thread of every block calls it, and learns whether its block succeeded.
   KINGPOST_INLINE bool run() const {
     const bool has_headers = crew_.warp == crew_.warps - 1;
-    const Errand errand = prepare(has_headers ? header_errand() : data_errand());
-    std::uint64_t word = errand.word;
-    const Arrival arrival = arrive(workspace_, block_, [&] {
-      if (errand.source != nullptr) word = load_word(errand.source);
-    });
+    const Item item = has_headers ? Item{} : find_item();
+    std::uint64_t word = 0;
+    const Arrival arrival = arrive(workspace_, block_, [&] { word = load(item.source); });
+    const std::uint64_t own = Reducer::reduces && !has_headers ? load_own() : 0;
+    const Errand errand = prepare(has_headers ? header_errand() : data_errand(item));
+    if (has_headers) word = header_word();
 
     // Almost every call can send before it sets up its session.
     const bool is_usual =
@@ -46,9 +50,11 @@ class OnePass {
 
     session.admit_before_headers(call_.plan);
     if (has_headers) {
-      succeeded = succeeded && read_header(session, word);
+      succeeded = succeeded && read_header(session);
     } else {
-      if (Reducer::reduces) succeeded = succeeded && combine(mailbox, word);
+      if constexpr (Reducer::reduces) {
+        succeeded = succeeded && combine(mailbox, route_.is_multicast() ? word : own);
+      }
       if (!Reducer::reduces || route_.is_relayed()) succeeded = succeeded && place(mailbox);
       succeeded = session.is_alone(no_ticket) && succeeded;
     }
@@ -58,11 +64,12 @@ class OnePass {
   /// A one-hop all-reduce with no header, deadline, alarm or check for a second kernel. It is there
   /// for the benchmark to show what those cost, and can hang.
   KINGPOST_INLINE void run_unguarded() const {
-    const Errand errand = prepare(data_errand());
+    const Item item = find_item();
     await_previous_kernel();
-    const std::uint64_t word = errand.source != nullptr ? load_word(errand.source) : 0;
-    const Mailbox mailbox(workspace_,
-                          load_relaxed(&workspace_.tickets[block_.index()]) >> ticket_shift);
+    const std::uint64_t ticket = load_relaxed(&workspace_.tickets[block_.index()]);
+    const std::uint64_t word = load(item.source);
+    const Errand errand = prepare(data_errand(item));
+    const Mailbox mailbox(workspace_, ticket >> ticket_shift);
     post(mailbox, errand.targets, errand.slots, word);
     if (call_.plan.admission == Admission::at_start) admit_next_kernel();
     const bool combined = combine<false>(mailbox, word);
@@ -75,56 +82,101 @@ class OnePass {
   }
 
  private:
-  static constexpr std::uint32_t row_bytes = 8 * warp_width;
+  using Tile = WordTile<1, Aligned>;
 
   /// One packet's place in the first half of each rank's memory.
   struct Slots {
     std::byte* of_rank[Ranks];
   };
 
-  /// A word, or where to load it, and its place in the memory of each rank whose bit is set.
+  /// A word of a buffer, or less at its end. There is none if `bytes_left` is 0.
+  template <class Byte>
+  struct Word {
+    Byte* address = nullptr;
+    std::uint32_t bytes_left = 0;
+  };
+
+  /// The word that a thread sends.
+  struct Item {
+    Word<const std::byte> source;
+    int peer = 0;
+    std::uint32_t offset = 0;
+  };
+
+  /// A packet's place in the memory of each rank whose bit is set.
   struct Errand {
-    const std::byte* source = nullptr;
-    std::uint64_t word = 0;
     std::uint32_t targets = 0;
     std::uint32_t packet_offset = 0;
     Slots slots = {};
   };
 
-  /// Completes an errand before the wait for the previous kernel, and not after it.
+  template <class Byte>
+  KINGPOST_INLINE static Word<Byte> word_at(Byte* buffer, Extent extent, std::uint32_t offset) {
+    const auto bytes = static_cast<std::uint32_t>(extent.bytes);
+    Word<Byte> word = {buffer + extent.offset + offset, bytes - smaller(offset, bytes)};
+    compute_now(word.address);
+    return word;
+  }
+
+  KINGPOST_INLINE static std::uint64_t load(Word<const std::byte> source) {
+    std::uint64_t word = 0;
+    if (source.bytes_left != 0) Tile{0, source.bytes_left}.load_all(source.address, &word);
+    return word;
+  }
+  KINGPOST_INLINE static void store(Word<std::byte> destination, std::uint64_t word) {
+    Tile{0, destination.bytes_left}.store(destination.address, 0, word);
+  }
+
+  [[nodiscard]] KINGPOST_INLINE int lane() const { return static_cast<int>(crew_.lane_offset / 8); }
+
+  /// Of the word that this thread combines, and in a multicast also sends.
+  [[nodiscard]] KINGPOST_INLINE std::uint32_t own_offset() const {
+    return crew_.warp * Tile::bytes + crew_.lane_offset;
+  }
+
+  [[nodiscard]] KINGPOST_INLINE Item find_item() const {
+    if (route_.is_multicast()) {
+      return {word_at(call_.input, route_.multicast(), own_offset()), 0, own_offset()};
+    }
+    const PeerItem item = peer_item(workspace_, crew_.warp);
+    const std::uint32_t offset = item.tile * Tile::bytes + crew_.lane_offset;
+    return {word_at(call_.input, route_.outgoing(item.peer), offset), item.peer, offset};
+  }
+
+  /// This rank's contribution to a reduction, unless that is the word that it sends.
+  [[nodiscard]] KINGPOST_INLINE std::uint64_t load_own() const {
+    if (route_.is_multicast()) return 0;
+    return load(word_at(call_.input, route_.outgoing(workspace_.rank), own_offset()));
+  }
+
+  /// Completes an errand while the epoch is on its way, and not after it has come.
   [[nodiscard]] KINGPOST_INLINE Errand prepare(Errand errand) const {
     errand.slots = slots_at(errand.packet_offset);
-    compute_now(errand.source);
     compute_now(errand.targets);
     KINGPOST_UNROLL
     for (std::byte*& slot : errand.slots.of_rank) compute_now(slot);
     return errand;
   }
 
-  [[nodiscard]] KINGPOST_INLINE int lane() const { return static_cast<int>(crew_.lane_offset / 8); }
-
   /// Two lanes serve each rank: one with the signature, and one with the size.
   [[nodiscard]] KINGPOST_INLINE Errand header_errand() const {
     const int peer = lane() / 2;
-    const int packet = lane() % 2;
-    return {nullptr, packet == 0 ? call_.signature_word : call_.bytes,
-            peer < workspace_.size ? 1U << peer : 0,
+    return {peer < workspace_.size ? 1U << peer : 0,
             Workspace::header_offset(workspace_.rank) +
-                packet * static_cast<std::uint32_t>(sizeof(Packet))};
+                lane() % 2 * static_cast<std::uint32_t>(sizeof(Packet))};
   }
 
-  [[nodiscard]] KINGPOST_INLINE Errand data_errand() const {
-    const bool multicast = route_.is_multicast();
-    const PeerItem item = peer_item(workspace_, crew_.warp);
-    const Extent extent = multicast ? route_.multicast() : route_.outgoing(item.peer);
-    const std::uint32_t offset =
-        (multicast ? crew_.warp : item.tile) * row_bytes + crew_.lane_offset;
-    if (offset >= extent.bytes) return {};
-    return {call_.input + extent.offset + offset, 0,
-            multicast                      ? route_.other_receivers()
-            : item.peer != workspace_.rank ? 1U << item.peer
-                                           : 0,
-            workspace_.packet_offset(workspace_.rank, offset)};
+  [[nodiscard]] KINGPOST_INLINE std::uint64_t header_word() const {
+    const std::uint64_t bytes = route_.announced_bytes(call_, lane() / 2 % ShortRoute::rank_limit);
+    return lane() % 2 == 0 ? call_.signature_word : bytes;
+  }
+
+  [[nodiscard]] KINGPOST_INLINE Errand data_errand(const Item& item) const {
+    const std::uint32_t targets = route_.is_multicast()
+                                      ? route_.other_receivers()
+                                      : 1U << item.peer & ~(1U << workspace_.rank);
+    return {item.source.bytes_left != 0 ? targets : 0,
+            workspace_.packet_offset(workspace_.rank, item.offset)};
   }
 
   [[nodiscard]] KINGPOST_INLINE Slots slots_at(std::uint32_t packet_offset) const {
@@ -146,10 +198,9 @@ class OnePass {
     }
   }
 
-  /// Each lane expects from its peer the word that it has `sent`. Anything else, such as an
-  /// exposure or a peer that is late, takes the general way.
-  [[nodiscard]] KINGPOST_INLINE bool read_header(const Session<Team>& session,
-                                                 std::uint64_t sent) const {
+  /// Each lane expects one word from its peer. Anything else, such as another exposure or a peer
+  /// that is late, takes the general way.
+  [[nodiscard]] KINGPOST_INLINE bool read_header(const Session<Team>& session) const {
     constexpr int quick_polls = 16;
     const Mailbox& mailbox = session.mailbox();
     const int peer = smaller(lane() / 2, workspace_.size - 1);
@@ -157,6 +208,8 @@ class OnePass {
     const std::uint64_t other_ticket = fetch_other_ticket(workspace_, block_);
     if (lane() == 0) store_relaxed(&workspace_.local->modes, packet_mode);
     Packet packet = load_pair(slot);
+    auto bytes = static_cast<std::uint32_t>(route_.expected_bytes(call_, peer));
+    compute_now(bytes);
     KINGPOST_NO_UNROLL
     for (int polls = 1; polls < quick_polls && !mailbox.is_fresh(packet); ++polls) {
       packet = load_pair(slot);
@@ -164,71 +217,37 @@ class OnePass {
     session.admit_after_headers(call_.plan, mailbox.is_fresh(packet));
     if (!session.is_alone(other_ticket)) return false;
     Header header;
-    return (mailbox.is_fresh(packet) && Mailbox::unpack(packet) == sent) ||
-           await_header<false>(mailbox, peer, call_.signature_word, call_.bytes, header);
+    return (mailbox.is_fresh(packet) &&
+            Mailbox::unpack(packet) == (lane() % 2 == 0 ? call_.signature_word : bytes)) ||
+           await_header<false>(mailbox, peer, call_.signature_word, bytes, header);
   }
 
-  /// `sent` is this thread's own contribution if the call is a multicast.
   template <bool Guarded = true>
-  [[nodiscard]] KINGPOST_INLINE bool combine(const Mailbox& mailbox, std::uint64_t sent) const {
-    const int rank = workspace_.rank;
-    const Extent extent = route_.combined();
-    const std::uint32_t offset = crew_.warp * row_bytes + crew_.lane_offset;
-    if (offset >= extent.bytes) return true;
-    std::byte* output = call_.output + extent.offset + offset;
-    compute_now(output);
-    if (!route_.is_multicast()) {
-      sent = load_word(call_.input + route_.outgoing(rank).offset + offset);
-    }
-
-    // The slots that no peer fills count as arrived.
-    Packet packets[Ranks];
-    for (Patience patience;;) {
-      KINGPOST_UNROLL
-      for (int peer = 0; peer < Ranks; ++peer) {
-        packets[peer] = {mailbox.flagged(0), mailbox.flagged(0)};
-        if (peer < workspace_.size && peer != rank) {
-          packets[peer] = load_pair(mailbox.packet(rank, peer, offset));
-        }
-      }
-      int awaited = -1;
-      KINGPOST_UNROLL
-      for (int peer = 0; peer < Ranks; ++peer) {
-        awaited = mailbox.is_fresh(packets[peer]) ? awaited : peer;
-      }
-      // Without a deadline the compiler would split the loop into one wait after another.
-      if (!Guarded) compute_now(awaited);
-      if (awaited < 0) break;
-      if (Guarded && !keep_waiting(mailbox, awaited, patience)) return false;
-    }
-
-    const Reducer reducer(call_.reduction);
-    typename Reducer::Total total = {};
-    KINGPOST_UNROLL
-    for (int peer = 0; peer < Ranks; ++peer) {
-      if (peer == 0 || peer < workspace_.size) {
-        fold(reducer, peer == 0, total, peer == rank ? sent : Mailbox::unpack(packets[peer]));
-      }
-    }
-    const std::uint64_t result = reducer.finish(total);
+  [[nodiscard]] KINGPOST_INLINE bool combine(const Mailbox& mailbox, std::uint64_t own) const {
+    const std::uint32_t offset = own_offset();
+    const Word<std::byte> output = word_at(call_.output, route_.combined(), offset);
+    if (output.bytes_left == 0) return true;
+    ShortReduction<Ranks, Tile> reduction(mailbox, {offset, 0});
+    if (!reduction.template await<Guarded>()) return false;
+    std::uint64_t result = 0;
+    reduction.finish(Reducer(call_.reduction), &own, &result);
     if (route_.is_relayed()) {
       post(mailbox, route_.other_receivers(),
-           slots_at(workspace_.packet_offset(rank, workspace_.relay_offset() + offset)), result);
+           slots_at(workspace_.packet_offset(workspace_.rank, workspace_.relay_offset() + offset)),
+           result);
     }
-    if (route_.receives()) store_word(output, result);
+    if (route_.receives()) store(output, result);
     return true;
   }
 
   [[nodiscard]] KINGPOST_INLINE bool place(const Mailbox& mailbox) const {
     const PeerItem item = peer_item(workspace_, crew_.warp);
-    const Extent extent = route_.placed(item.peer);
-    const std::uint32_t offset = item.tile * row_bytes + crew_.lane_offset;
-    if (offset >= extent.bytes) return true;
-    std::byte* output = call_.output + extent.offset + offset;
-    compute_now(output);
+    const std::uint32_t offset = item.tile * Tile::bytes + crew_.lane_offset;
+    const Word<std::byte> output = word_at(call_.output, route_.placed(item.peer), offset);
+    if (output.bytes_left == 0) return true;
     if (item.peer == workspace_.rank) {
-      const std::byte* const own = call_.input + route_.outgoing(item.peer).offset + offset;
-      if (own != output) store_word(output, load_word(own));
+      const Word<const std::byte> own = word_at(call_.input, route_.outgoing(item.peer), offset);
+      if (own.address != output.address) store(output, load(own));
       return true;
     }
     const Packet* const slot = mailbox.packet(
@@ -236,7 +255,7 @@ class OnePass {
     for (Patience patience;;) {
       const Packet packet = load_pair(slot);
       if (mailbox.is_fresh(packet)) {
-        store_word(output, Mailbox::unpack(packet));
+        store(output, Mailbox::unpack(packet));
         return true;
       }
       if (!keep_waiting(mailbox, item.peer, patience)) return false;

@@ -141,9 +141,21 @@ KINGPOST_INLINE Arrival arrive(const Workspace& workspace, const Team& block, Lo
   compute_now(even_alarm);
   compute_now(odd_alarm);
   await_previous_kernel();
+  const Arrival arrival = {
+      load_relaxed(ticket), load_relaxed(even_alarm), load_relaxed(odd_alarm),
+      fetch_or_if(block.thread() == block.threads() - 1, ticket, ticket_running)};
   if constexpr (!std::is_pointer_v<Load>) load();
-  return {load_relaxed(ticket), load_relaxed(even_alarm), load_relaxed(odd_alarm),
-          fetch_or_if(block.thread() == block.threads() - 1, ticket, ticket_running)};
+  return arrival;
+}
+
+/// Before `arrive`: starts a cold input on its way, so that it comes while the headers travel.
+template <class Team>
+KINGPOST_INLINE void prefetch_input(const Call& call, const Team& block) {
+  const std::uint32_t begin = block.index() * call.plan.prefetch_bytes;
+  if (block.thread() == block.threads() / 2 && begin < call.input_capacity_bytes) {
+    prefetch(call.input + begin, static_cast<std::uint32_t>(smaller<std::size_t>(
+                                     call.plan.prefetch_bytes, call.input_capacity_bytes - begin)));
+  }
 }
 
 inline constexpr std::uint64_t no_ticket = ~std::uint64_t{0};

@@ -1,14 +1,16 @@
 // Routes for the packet mode, and how its work is dealt out to warps.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "kingpost/protocol/flow.hpp"
 
 namespace kingpost::detail {
 
-/// A Flow written out by the host, for up to 8 ranks whose extents are all multiples of 8 bytes. A
-/// short call's time goes into instructions, not bytes, and this spares a kernel most of them.
+/// A Flow written out by the host, for up to 8 ranks and buffers below 4 GiB. A short call's time
+/// goes into instructions, not bytes, and this spares a kernel most of them.
 class ShortRoute {
  public:
   static constexpr int rank_limit = 8;
@@ -21,7 +23,8 @@ class ShortRoute {
         longest_(static_cast<std::uint32_t>(flow.longest())),
         is_multicast_(flow.is_multicast()),
         is_relayed_(flow.is_relayed()),
-        receives_(flow.receives()) {
+        receives_(flow.receives()),
+        is_variable_(flow.is_variable()) {
     for (int peer = 0; peer < ranks; ++peer) {
       pairs_[peer] = {Span(flow.outgoing(peer)), Span(flow.placed(peer))};
       if (peer != rank && flow.is_receiver(peer)) other_receivers_ |= 1U << peer;
@@ -38,11 +41,24 @@ class ShortRoute {
   [[nodiscard]] KINGPOST_INLINE bool is_multicast() const { return is_multicast_; }
   [[nodiscard]] KINGPOST_INLINE bool is_relayed() const { return is_relayed_; }
   [[nodiscard]] KINGPOST_INLINE bool receives() const { return receives_; }
-  /// For a peer other than this rank.
-  [[nodiscard]] KINGPOST_INLINE bool is_receiver(int peer) const {
-    return (other_receivers_ >> peer & 1) != 0;
+  /// The size in this rank's header for `peer`, and the one that it expects back.
+  [[nodiscard]] KINGPOST_INLINE std::size_t announced_bytes(const Call& call, int peer) const {
+    return is_variable_ ? outgoing(peer).bytes : call.bytes;
   }
-  /// A bit for each.
+  [[nodiscard]] KINGPOST_INLINE std::size_t expected_bytes(const Call& call, int peer) const {
+    return is_variable_ ? placed(peer).bytes : call.bytes;
+  }
+  /// Whether it cuts the call's buffers into whole aligned words.
+  [[nodiscard]] KINGPOST_INLINE bool is_aligned(const Call& call) const {
+    std::size_t bits = address_of(call.input) | address_of(call.output) | call.bytes;
+    for (const Pair& pair : pairs_) {
+      for (const Extent extent : {pair.outgoing.get(), pair.placed.get()}) {
+        bits |= extent.offset | extent.bytes;
+      }
+    }
+    return bits % 8 == 0;
+  }
+  /// A bit for each receiver but this rank.
   [[nodiscard]] KINGPOST_INLINE std::uint32_t other_receivers() const { return other_receivers_; }
 
  private:
@@ -71,6 +87,7 @@ class ShortRoute {
   bool is_multicast_ = false;
   bool is_relayed_ = false;
   bool receives_ = false;
+  bool is_variable_ = false;
   Pair pairs_[rank_limit];
 };
 

@@ -22,9 +22,8 @@ namespace kingpost::detail {
 template <int Teams>
 struct ScratchForTeams {
   PairTable table;
-  Header headers[max_ranks];
-  PeerBuffers peers[max_ranks];
-  std::uint64_t learned_bytes[max_ranks];
+  Header sent[max_ranks];
+  Header received[max_ranks];
   Blanks blanks[max_ranks];
   StagingPlan teams[Teams];
 };
@@ -47,24 +46,28 @@ class Streaming {
 
   /// Every thread of every block calls it, and learns whether its block succeeded.
   KINGPOST_INLINE bool run() {
-    // Counts on the device may come from the previous kernel. Nothing else here does.
-    Arrival arrival = {};
-    if (is_variable()) arrival = arrive(workspace_, block_);
-    const bool has_counts = !is_variable() || (block_.all(!arrival.is_alarmed()) &&
-                                               counts(arrival.epoch()).read(scratch_.table));
+    prefetch_input(call_, block_);
+    // Counts on the device may come from the previous kernel. Nothing else here does, and the host
+    // has checked all other counts.
+    const bool waits_first = is_variable() && lists_.reads_device();
+    std::uint64_t other_ticket = no_ticket;
+    const auto wait = [&] {
+      arrival_ = arrive(workspace_, block_);
+      other_ticket = fetch_other_ticket(workspace_, block_);
+    };
+    if (waits_first) wait();
+    const bool has_counts = !is_variable() || counts().read(scratch_.table);
     Modes modes = {};
     if (has_counts) {
       on_first_threads(block_, is_herald(block_) ? workspace_.size : 0, [&](int peer) {
-        scratch_.headers[peer] =
-            make_header(direct_flow(call_, workspace_.rank).over(table()), peer);
+        scratch_.sent[peer] = make_header(Flow(call_, workspace_.rank, false).over(table()), peer);
         return true;
       });
       modes = choose(call_.signature.exposure);
       list_first_work(modes);
     }
-    if (!is_variable()) arrival = arrive(workspace_, block_);
-    const std::uint64_t other_ticket = fetch_other_ticket(workspace_, block_);
-    const Session session(workspace_, block_, arrival);
+    if (!waits_first) wait();
+    const Session session(workspace_, block_, arrival_);
     session.admit_before_headers(call_.plan);
     return session.leave(has_counts && communicate(session, other_ticket, modes), call_);
   }
@@ -94,8 +97,13 @@ class Streaming {
   [[nodiscard]] KINGPOST_INLINE auto staging_team() const {
     return block_.split(block_.threads() >> call_.plan.team_shift);
   }
-  [[nodiscard]] KINGPOST_INLINE CountReader<Team> counts(std::uint64_t epoch) const {
-    return {Mailbox(workspace_, epoch), block_, call_, lists_, embedded_counts_};
+  [[nodiscard]] KINGPOST_INLINE CountReader<Team> counts() const {
+    return {workspace_, arrival_, block_, call_, lists_, embedded_counts_};
+  }
+  /// A whole-to-whole call pushes if it is relayed, and only then.
+  [[nodiscard]] KINGPOST_INLINE Flow direct_flow(Modes modes) const {
+    return Flow(call_, workspace_.rank, modes.pushes && is_whole_to_whole(call_))
+        .over(table(), modes.packet_limit_bytes);
   }
 
   /// A rank that exposes nothing knows that the call is not direct, and sends without waiting.
@@ -103,35 +111,52 @@ class Streaming {
     return call_.signature.exposure != 0 || learns_counts();
   }
 
-  /// `exposure`: the buffers that every rank exposes.
+  /// For the whole block. `exposure`: the ExposureBits that every rank has set.
   [[nodiscard]] KINGPOST_INLINE Modes choose(std::uint8_t exposure) const {
     // A relay reads the peers' inputs and writes their outputs. Other calls need only one of them.
-    const bool needs_both = direct_flow(call_, 0).is_relayed();
-    const bool direct = needs_both ? exposure == (exposes_input | exposes_output) : exposure != 0;
+    constexpr int both = exposes_input | exposes_output;
+    const bool needs_both = is_whole_to_whole(call_);
+    const bool direct = needs_both ? (exposure & both) == both : exposure != 0;
     const std::uint32_t limit =
         direct ? call_.plan.direct_packet_limit_bytes : call_.plan.packet_limit_bytes;
     bool has_short = call_.bytes <= limit;
     bool has_long = !has_short;
     if (is_variable()) {
-      has_short = planned_flow().over(table(), 0, limit).longest() > 0;
-      // Direct ranks all meet at the end, whether or not they have anything to move.
-      has_long = direct || planned_flow().over(table(), limit).longest() > 0;
+      has_short = has_pair([&](std::size_t bytes) { return bytes != 0 && bytes <= limit; });
+      has_long = has_pair([&](std::size_t bytes) { return bytes > limit; });
     }
+    // Without a relay, an output in place would overwrite what others are reading.
+    const bool pushes =
+        needs_both ? (exposure & keeps_input) == 0
+                   : exposure == exposes_output ||
+                         (exposure == both && call_.plan.direct_direction == Direction::push);
     return {limit,
             static_cast<std::uint8_t>((has_short ? packet_mode : 0) |
                                       (has_long ? (direct ? direct_mode : staged_mode) : 0)),
-            needs_both || exposure == exposes_output ||
-                (exposure != exposes_input && call_.plan.direct_direction == Direction::push)};
+            pushes};
+  }
+
+  template <class Test>
+  [[nodiscard]] KINGPOST_INLINE bool has_pair(Test test) const {
+    const PairTable& table = scratch_.table;
+    return !block_.all(on_last_threads(block_, workspace_.size, [&](int peer) {
+      return !test(table.outgoing[peer].bytes) && !test(table.incoming[peer].bytes);
+    }));
+  }
+
+  /// Not one that sends or reads headers, which would have to wait for it.
+  template <class Visit>
+  KINGPOST_INLINE void on_listing_warp(Visit visit) const {
+    on_warp_from_end(block_, 1, workspace_.size, visit);
   }
 
   /// It needs no epoch.
   KINGPOST_INLINE void list_first_work(Modes modes) const {
     if (modes.use(direct_mode)) {
-      const Flow flow = direct_flow(call_, workspace_.rank).over(table(), modes.packet_limit_bytes);
-      on_last_threads(block_, workspace_.size, [&](int peer) {
+      const Flow flow = direct_flow(modes);
+      on_listing_warp([&](int peer) {
         scratch_.blanks[peer] = list_direct<Reducer>(scratch_.teams[0].list, workspace_, flow,
                                                      block_.index(), modes.pushes, peer);
-        return true;
       });
     } else if (modes.use(staged_mode)) {
       const auto team = staging_team();
@@ -145,7 +170,7 @@ class Streaming {
     const Mailbox& mailbox = session.mailbox();
     on_first_threads(block_, session.is_open() && session.is_herald() ? workspace_.size : 0,
                      [&](int peer) {
-                       send_header(mailbox, peer, scratch_.headers[peer]);
+                       send_header(mailbox, peer, scratch_.sent[peer]);
                        return true;
                      });
     const bool open = session.is_open() && session.is_alone(other_ticket);
@@ -161,47 +186,45 @@ class Streaming {
     if (modes.use(staged_mode)) return move_staged(session, open);
     if (!modes.use(direct_mode)) return true;
     atom_.run(block_, reducer_, scratch_.teams[0].list);
-    return finish_direct(mailbox, block_, modes.pushes);
+    return finish_direct(mailbox, block_, direct_flow(modes), modes.pushes);
   }
 
   /// Reads all headers, and with them settles the modes and completes the first list.
   KINGPOST_INLINE bool read_headers(const Session<Team>& session, bool open, Modes& modes) const {
     std::uint8_t common = call_.signature.exposure;
-    const bool matches =
-        open && on_last_threads(block_, workspace_.size, [&](int peer) {
-          Header header;
-          if (!await_header<true>(session.mailbox(), peer, call_.signature_word,
-                                  expected_bytes(peer), header)) {
-            return false;
-          }
-          common &= header.exposure();
-          const PeerBuffers buffers = {reinterpret<const std::byte*>(header.input_address),
-                                       reinterpret<std::byte*>(header.output_address)};
-          if (modes.use(direct_mode) && common == call_.signature.exposure) {
-            scratch_.blanks[peer].fill(buffers);
-          }
-          scratch_.peers[peer] = buffers;
-          scratch_.learned_bytes[peer] = header.fingerprint.bytes;
-          return true;
-        });
-    // The barrier puts the headers and the list before every thread's accesses to the buffers.
+    const bool matches = open && on_last_threads(block_, workspace_.size, [&](int peer) {
+                           Header header;
+                           if (!await_header<true>(session.mailbox(), peer, call_.signature_word,
+                                                   expected_bytes(peer), header)) {
+                             return false;
+                           }
+                           common &= header.exposure();
+                           scratch_.received[peer] = header;
+                           return true;
+                         });
+    // The barrier puts the headers before every thread's accesses to the buffers.
     if (!block_.all(matches && common == call_.signature.exposure && !learns_counts()))
         [[unlikely]] {
       if (!block_.all(matches)) return false;
-      const int exposure = (block_.all((common & exposes_input) != 0) ? exposes_input : 0) |
-                           (block_.all((common & exposes_output) != 0) ? exposes_output : 0);
-      if (learns_counts() && !counts(session.mailbox().epoch())
-                                  .accept_learned(scratch_.learned_bytes, scratch_.table)) {
+      int exposure = 0;
+      KINGPOST_NO_UNROLL
+      for (int bit = exposes_input; bit <= keeps_input; bit *= 2) {
+        if (block_.all((common & bit) != 0)) exposure |= bit;
+      }
+      if (learns_counts() && !counts().accept_learned(scratch_.received, scratch_.table)) {
         return false;
       }
       modes = choose(static_cast<std::uint8_t>(exposure));
       list_first_work(modes);
-      on_last_threads(block_, modes.use(direct_mode) ? workspace_.size : 0, [&](int peer) {
-        scratch_.blanks[peer].fill(scratch_.peers[peer]);
-        return true;
-      });
-      block_.sync();
     }
+    if (modes.use(direct_mode)) {
+      on_listing_warp([&](int peer) {
+        const Header& header = scratch_.received[peer];
+        scratch_.blanks[peer].fill({reinterpret<const std::byte*>(header.input_address),
+                                    reinterpret<std::byte*>(header.output_address)});
+      });
+    }
+    block_.sync();
     if (call_.plan.admission == Admission::after_headers) admit_next_kernel();
     return true;
   }
@@ -243,6 +266,7 @@ class Streaming {
   Reducer reducer_;
   Atom& atom_;
   Scratch& scratch_;
+  Arrival arrival_ = {};
 };
 
 }  // namespace kingpost::detail

@@ -38,6 +38,7 @@ KINGPOST_INLINE bool is_host_collective(const Workspace& workspace, std::uint64_
 /// Puts this rank's first fault on the board and halts the communicator. When it returns, on any
 /// thread, a fault is there for the host to find.
 KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
+  keep_on_stack(fault);
   if ((fetch_or(&workspace.local->reporting, 1) & 1) != 0) {
     // The writer is a running thread of this rank that waits for nothing.
     for (std::uint32_t polls = 0; (load_acquire(&workspace.local->reporting) & 2) == 0;) {
@@ -50,6 +51,7 @@ KINGPOST_COLD void report(const Workspace& workspace, Fault fault) {
   entry.fault.channel = workspace.channel;
   const Mailbox mailbox(workspace, fault.epoch);
   RankSet arrived;
+  keep_on_stack(arrived);
   KINGPOST_NO_UNROLL
   for (int peer = 0; fault.epoch != 0 && peer < workspace.size; ++peer) {
     if (mailbox.peek_fingerprint(peer, entry.fingerprints[peer])) arrived.add(peer);
@@ -119,6 +121,7 @@ KINGPOST_INLINE int first_departed(const Workspace& workspace, RankSet ranks) {
 /// The slow part of a wait: decides whether it may go on.
 KINGPOST_COLD Patience look_around(const Workspace& workspace, std::uint64_t epoch, RankSet awaited,
                                    Patience patience) {
+  keep_on_stack(epoch, awaited, patience);
   const std::uint64_t now_ns = clock_ns();
   if (patience.since_ns == 0 || now_ns < patience.since_ns) patience.since_ns = now_ns;
   const std::uint64_t waited_ns = now_ns - patience.since_ns;
@@ -153,15 +156,20 @@ KINGPOST_COLD Patience look_around(const Workspace& workspace, std::uint64_t epo
   return patience;
 }
 
+/// Follows a `pause` that asks for it. False means that the call has failed.
+KINGPOST_INLINE bool may_wait_on(const Mailbox& mailbox, int peer, Patience& patience) {
+  RankSet awaited;
+  awaited.add(peer);
+  patience = look_around(mailbox.workspace(), mailbox.epoch(), awaited, patience);
+  return !patience.exhausted;
+}
+
 /// Follows a failed poll for something from `peer`. False means that the call has failed.
 KINGPOST_INLINE bool keep_waiting(const Mailbox& mailbox, int peer, Patience& patience) {
   if (!pause(++patience.polls)) [[likely]] {
     return true;
   }
-  RankSet awaited;
-  awaited.add(peer);
-  patience = look_around(mailbox.workspace(), mailbox.epoch(), awaited, patience);
-  return !patience.exhausted;
+  return may_wait_on(mailbox, peer, patience);
 }
 
 /// Waits until `peer`'s team of the same index has posted at least `steps`, and acquires what it

@@ -19,6 +19,8 @@ namespace kingpost::detail {
 
 inline constexpr int block_limit = 128;
 inline constexpr int team_limit = 4;
+/// The most that a GPU's block has.
+inline constexpr int kernel_block_threads = 512;
 /// Flags with different writers lie in different cache lines.
 inline constexpr std::uint32_t line_bytes = 64;
 /// Buffers are cut at multiples of this, which keeps pieces aligned and elements whole.
