@@ -131,7 +131,8 @@ class FloatVectors {
                          reinterpret_cast<std::uintptr_t>(folding.destinations[0]) % line == 0;
     const std::size_t first_cached = streams ? 1 : 0;
     // As in vector_copies.hpp. A source that is also a destination is asked for writing first.
-    const auto ask = [&](std::size_t offset) {
+    // GCC drops a call that only prefetches, unless it is inlined first.
+    const auto ask = [&](std::size_t offset) __attribute__((always_inline)) {
       for (std::size_t i = first_cached; i < folding.destination_count; ++i) {
         __builtin_prefetch(folding.destinations[i] + offset, 1, 3);
       }

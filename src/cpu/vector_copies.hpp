@@ -32,7 +32,8 @@ class VectorCopies {
     const std::byte* const from = transfer.source;
     std::byte* const to = transfer.destination;
     const std::size_t bytes = transfer.bytes;
-    const auto ask = [&](std::size_t offset) {
+    // GCC drops a call that only prefetches, unless it is inlined first.
+    const auto ask = [&](std::size_t offset) __attribute__((always_inline)) {
       __builtin_prefetch(from + offset, Claims ? 1 : 0, Claims ? 3 : 2);
       if (!Streams) __builtin_prefetch(to + offset, 1, 3);
     };
