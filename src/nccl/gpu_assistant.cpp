@@ -5,6 +5,7 @@
 #include "cuda/memory.hpp"
 #include "cuda/stream_order.hpp"
 #include "nccl/device.hpp"
+#include "settings.hpp"
 
 namespace kingpost::nccl {
 namespace {
@@ -28,7 +29,10 @@ class GpuAssistant final : public Assistant {
       cudaFuncAttributes attributes = {};
       check(cudaFuncGetAttributes(&attributes, scaling_kernel(static_cast<DataType>(type))),
             "load a kernel");
+      overlaps_ = attributes.ptxVersion >= 90;
     }
+    overlaps_ =
+        overlaps_ && detail::Settings::from_environment().admission != detail::Admission::at_end;
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create a CUDA event");
   }
 
@@ -48,8 +52,14 @@ class GpuAssistant final : public Assistant {
     Scaling argument = scaling;
     void* pointer = &argument;
     const OnGpu guard(gpu_);
-    check(cudaLaunchKernel(scaling_kernel(scaling.factor.type), dim3(blocks, scaling.rows),
-                           dim3(threads), &pointer, 0, stream),
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    // A large grid would only take room while it waits.
+    const bool overlaps = overlaps_ && blocks * scaling.rows <= detail::block_limit;
+    const cudaLaunchConfig_t config = {
+        dim3(blocks, scaling.rows), dim3(threads), 0, stream, &overlap, overlaps ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, scaling_kernel(scaling.factor.type), &pointer),
           "launch a kernel");
   }
 
@@ -117,6 +127,8 @@ class GpuAssistant final : public Assistant {
   }
 
   Gpu gpu_;
+  /// Whether its kernel may start before the stream's previous one has ended.
+  bool overlaps_ = false;
   std::shared_ptr<std::byte> scratch_;
   /// Keep one loan of the scratch memory after the other, whatever their streams.
   detail::StreamOrder plain_order_{1};

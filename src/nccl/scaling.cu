@@ -12,6 +12,9 @@ struct alignas(16) Vector {
 template <class Format>
 __global__ void scale(const Scaling scaling) {
   using Stored = typename Format::Stored;
+  detail::await_previous_kernel();
+  // The collective that follows waits in turn, and this kernel waits for nobody.
+  detail::admit_next_kernel();
   const Multiplier<Format> multiply(scaling.factor);
   const Stored* const source =
       static_cast<const Stored*>(scaling.source) + blockIdx.y * scaling.stride_count;
