@@ -68,6 +68,11 @@ class BulkMechanism {
     if (drives()) asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async;" ::: "memory");
   }
 
+  /// PTX lets an mbarrier's memory be used for anything else, a new mbarrier too, only after this.
+  KINGPOST_INLINE void close() const {
+    if (drives()) asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier()) : "memory");
+  }
+
  private:
   KINGPOST_INLINE static bool drives() { return lane_index() == 0; }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t barrier() const {

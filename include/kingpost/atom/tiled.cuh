@@ -3,8 +3,10 @@
 //
 // A mechanism moves one aligned tile for a warp. It offers `batch_rows`, `copy_tile_bytes`,
 // `begin`, `copy`, `drain`, and `Batch<Slots, Rows>`, which brings the same tile of several sources
-// within the warp's reach.
+// within the warp's reach. If its scratch needs an undoing before other use, it offers `close`.
 #pragma once
+
+#include <type_traits>
 
 #include "kingpost/atom/ragged.cuh"
 
@@ -69,6 +71,10 @@ class TiledAtom {
     mechanism_.begin();
     reduce(team.thread() / warp_width, team.threads() / warp_width, reducer, folding);
     mechanism_.drain();
+  }
+
+  KINGPOST_INLINE void close() {
+    if constexpr (requires { mechanism_.close(); }) mechanism_.close();
   }
 
  private:
@@ -183,10 +189,17 @@ class TiledAtom {
   template <int Slots, int Rows, class List>
   KINGPOST_INLINE auto fetch(const List& list, int first, std::size_t offset, std::uint32_t bytes) {
     typename Mechanism::template Batch<Slots, Rows> batch(mechanism_, bytes);
+    // A Folding's table may be in global memory, and no load of it can pass a fetch.
+    constexpr bool looks_ahead = std::is_same_v<List, Folding>;
+    const std::byte* sources[Slots];
+    KINGPOST_UNROLL
+    for (int slot = 0; looks_ahead && slot < Slots; ++slot) {
+      sources[slot] = list.sources[smaller(first + slot, list.source_count - 1)];
+    }
     KINGPOST_UNROLL
     for (int slot = 0; slot < Slots; ++slot) {
       if (slot == 0 || Slots == 2 || first + slot < list.source_count) {
-        batch.fetch(slot, list.sources[first + slot] + offset);
+        batch.fetch(slot, (looks_ahead ? sources[slot] : list.sources[first + slot]) + offset);
       }
     }
     batch.wait();

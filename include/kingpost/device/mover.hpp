@@ -72,6 +72,10 @@ class Mover {
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
 
+  KINGPOST_INLINE ~Mover() {
+    if constexpr (requires { atom_.close(); }) atom_.close();
+  }
+
   [[nodiscard]] KINGPOST_INLINE Status status() const { return status_; }
   [[nodiscard]] KINGPOST_INLINE const TeamType& team() const { return team_; }
 
