@@ -72,6 +72,10 @@ using FormatOf = std::tuple_element_t<static_cast<std::size_t>(data_type_of<T>),
 template <class T>
 using ValueOf = std::conditional_t<std::is_integral_v<T>, T, typename FormatOf<T>::Wide>;
 
+template <class Combine, class Value>
+concept Combines =
+    requires(const Combine& function, Value value) { static_cast<Value>(function(value, value)); };
+
 template <class Value, class Combine>
 struct CustomOperator {
   static constexpr bool is_common = true;
@@ -80,11 +84,7 @@ struct CustomOperator {
 
   template <class Wide>
   [[nodiscard]] KINGPOST_INLINE Wide combine(Wide total, Wide next) const {
-    constexpr bool fits = requires(Value value) { static_cast<Wide>(function(value, value)); };
-    static_assert(
-        fits,
-        "kingpost: an operator is Sum(), Avg(), Prod(), Min(), Max() or a function of two values");
-    if constexpr (fits) {
+    if constexpr (Combines<Combine, Value>) {
       total = static_cast<Wide>(function(static_cast<Value>(total), static_cast<Value>(next)));
     }
     return total;
@@ -130,6 +130,10 @@ struct Binder {
   template <class Combine>
   KINGPOST_INLINE static CustomOperator<ValueOf<T>, Combine> bind(const Combine& function,
                                                                   int /*count*/) {
+    constexpr bool fits = Combines<Combine, ValueOf<T>>;
+    static_assert(
+        fits,
+        "kingpost: an operator is Sum(), Avg(), Prod(), Min(), Max() or a function of two values");
     return {{custom_op}, function};
   }
 
