@@ -73,7 +73,8 @@ def job(size, *lines, **variables):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_names_the_rank_that_is_behind(device):
-    late = "if comm.rank == 1: time.sleep(80)"
+    # Of a wait that follows another within 50 ms, status knows only an upper bound.
+    late = "time.sleep(80 if comm.rank == 1 else 0.5)"
     with job(2, late, "comm.all_reduce(x)", "comm.synchronize()", DEVICE=device) as launcher:
         report = report_with(launcher, r"in collective 3, for [1-9]")
         waiting, behind = rows(report)
