@@ -120,10 +120,7 @@ void Engine::set_up(std::optional<Device> device, const Rigging& rigging) {
 
   const std::vector<std::uint64_t> tickets(block_limit, rigging.first_epoch << ticket_shift);
   backend_->copy(workspace_.tickets, tickets.data(), sizeof(LocalState::tickets));
-  windows_ = std::make_unique<Windows>(
-      group_, *backend_, device_,
-      std::shared_ptr<std::uint64_t>(local_,
-                                     reinterpret_cast<std::uint64_t*>(workspace_.local + 1)));
+  windows_ = std::make_unique<Windows>(group_, *backend_, device_, machine_, local_);
   use_plans(terms.settings, table_);
   check_links();
 }

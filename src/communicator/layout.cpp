@@ -58,7 +58,7 @@ std::optional<Workspace> divide(const Machine& machine, std::size_t ranks, std::
 }  // namespace
 
 std::size_t local_bytes(const Machine& machine, int ranks) {
-  return round_up(sizeof(LocalState) + sizeof(std::uint64_t) * window_limit * window_tables * ranks,
+  return round_up(sizeof(LocalState) + sizeof(std::uint64_t) * window_limit * ranks,
                   machine.granule_bytes);
 }
 

@@ -18,7 +18,9 @@ inline constexpr int window_limit = 1024;
 /// one sees that rank's, and the size of that rank's.
 inline constexpr int window_tables = 3;
 
-/// A rank's local memory: its LocalState, then the tables of `window_limit` windows.
+/// A rank's local memory: its LocalState, then the tables of at least the first third of its
+/// windows. It counts towards `workspace_bytes`, so raising it would refuse limits that programs
+/// pass.
 std::size_t local_bytes(const Machine& machine, int ranks);
 
 /// Sets the sizes and offsets of a workspace whose regions and local memory take at most

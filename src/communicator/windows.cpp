@@ -12,6 +12,17 @@
 
 namespace kingpost::detail {
 
+Windows::Windows(Group& group, Backend& backend, Device device, const Machine& machine,
+                 const std::shared_ptr<std::byte>& local)
+    : group_(group),
+      backend_(backend),
+      device_(device),
+      granule_bytes_(machine.granule_bytes),
+      slot_bytes_(sizeof(std::uint64_t) * window_tables * group.size()),
+      first_slots_(static_cast<int>((local_bytes(machine, group.size()) - sizeof(LocalState)) /
+                                    slot_bytes_)),
+      first_tables_(local, local.get() + sizeof(LocalState)) {}
+
 std::shared_ptr<const WindowState> Windows::create(std::size_t bytes) {
   const Reservation reservation = reserve("window", bytes);
   const Region region =
@@ -103,23 +114,33 @@ std::shared_ptr<const WindowState> Windows::enter(const char* step, Entry entry,
   for (std::size_t rank = 0; rank < ranks; ++rank)
     tables.push_back(peers.empty() ? 0 : address_of(peers[rank]));
   tables.insert(tables.end(), reservation.bytes.begin(), reservation.bytes.end());
-  std::uint64_t* const on_device = tables_of(entry.slot);
-  group_.all_or_none(
-      step, [&] { backend_.copy(on_device, tables.data(), tables.size() * sizeof tables[0]); });
+  std::shared_ptr<std::uint64_t> on_device;
+  group_.all_or_none(step, [&] {
+    on_device = room_for_tables(entry.slot);
+    backend_.copy(on_device.get(), tables.data(), slot_bytes_);
+  });
+  entry.tables = on_device.get();
 
   auto state = std::make_shared<const WindowState>(WindowState{entry.memory,
                                                                entry.data,
                                                                reservation.bytes[group_.rank()],
                                                                device_,
                                                                std::move(peers),
-                                                               {tables_, on_device + ranks}});
+                                                               {on_device, entry.tables + ranks}});
   entry.state = state;
   entries_.push_back(std::move(entry));
   return state;
 }
 
-std::uint64_t* Windows::tables_of(int slot) const {
-  return tables_.get() + std::ptrdiff_t{slot} * window_tables * group_.size();
+std::shared_ptr<std::uint64_t> Windows::room_for_tables(int slot) {
+  const bool is_later = slot >= first_slots_;
+  if (is_later && !later_tables_) {
+    later_tables_ = backend_.allocate_local(
+        round_up((window_limit - first_slots_) * slot_bytes_, granule_bytes_));
+  }
+  const std::shared_ptr<std::byte>& block = is_later ? later_tables_ : first_tables_;
+  const std::size_t offset = (is_later ? slot - first_slots_ : slot) * slot_bytes_;
+  return {block, reinterpret_cast<std::uint64_t*>(block.get() + offset)};
 }
 
 WindowPlace Windows::find(const void* data, std::size_t bytes) const {
@@ -128,7 +149,7 @@ WindowPlace Windows::find(const void* data, std::size_t bytes) const {
     // The addresses of adopted memory that was dropped may since have been given to something else.
     if (offset < entry.exposed_bytes && bytes <= entry.exposed_bytes - offset &&
         !(entry.is_adopted && entry.state.expired())) {
-      return {tables_of(entry.slot), offset};
+      return {entry.tables, offset};
     }
   }
   return {};
@@ -153,6 +174,7 @@ void Windows::seclude() {
 void Windows::release(Segment& keeper) {
   for (const Entry& entry : entries_) keeper.keep(entry.memory);
   entries_.clear();
+  keeper.keep(later_tables_);
 }
 
 }  // namespace kingpost::detail

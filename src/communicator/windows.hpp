@@ -28,9 +28,9 @@ struct WindowState {
 
 class Windows {
  public:
-  /// `tables` is room on the device for `window_limit` times `window_tables` words for each rank.
-  Windows(Group& group, Backend& backend, Device device, std::shared_ptr<std::uint64_t> tables)
-      : group_(group), backend_(backend), device_(device), tables_(std::move(tables)) {}
+  /// `local` is the rank's local memory on the device. Tables follow its LocalState.
+  Windows(Group& group, Backend& backend, Device device, const Machine& machine,
+          const std::shared_ptr<std::byte>& local);
 
   /// Both are collective. They first free the windows that every rank has dropped: until then a
   /// peer may still name one in a call, and this rank must be able to reach it.
@@ -64,6 +64,7 @@ class Windows {
     std::size_t exposed_bytes;
     bool is_adopted;
     int slot;
+    const std::uint64_t* tables = nullptr;
     /// What the user holds.
     std::weak_ptr<const WindowState> state = {};
   };
@@ -81,12 +82,18 @@ class Windows {
   std::vector<std::uint64_t> exchange_views(const char* step, std::span<void* const> peers);
   std::shared_ptr<const WindowState> enter(const char* step, Entry entry, std::vector<void*> peers,
                                            const Reservation& reservation);
-  [[nodiscard]] std::uint64_t* tables_of(int slot) const;
+  /// Allocates if the slot lies beyond the local memory.
+  std::shared_ptr<std::uint64_t> room_for_tables(int slot);
 
   Group& group_;
   Backend& backend_;
   Device device_;
-  std::shared_ptr<std::uint64_t> tables_;
+  std::size_t granule_bytes_;
+  std::size_t slot_bytes_;
+  /// The tables of the first slots, and those of the others once one of them is used.
+  int first_slots_;
+  std::shared_ptr<std::byte> first_tables_;
+  std::shared_ptr<std::byte> later_tables_;
   /// In the same order on all ranks.
   std::vector<Entry> entries_;
 };

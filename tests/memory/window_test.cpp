@@ -41,6 +41,27 @@ KINGPOST_TEST(Windows, ACopyOutlivesTheCommunicator, on::most) {
   });
 }
 
+KINGPOST_TEST(Windows, TheLastOf1024WorksAndOneMoreIsRefused, on::cpu_threads) {
+  run(backend, 3, [](Rank& rank) {
+    std::vector<Window> windows;
+    while (windows.size() < 1023) windows.push_back(rank.comm().window(1));
+    rank.open_window(mebibyte);
+    expect_throw<Error>([&] { (void)rank.comm().window(1); }, {"at most 1024 windows"});
+    for (const Window& window : windows) {
+      const auto* const table = static_cast<void* const*>(window.peer_table().data);
+      EXPECT_EQ(std::vector(table, table + 3), window.peers());
+    }
+    rank.force("mode=direct");
+    check(rank, Call{.count = 10'000}.in(Place::window));
+  });
+}
+
+KINGPOST_TEST(Windows, TheirTablesLeaveRoomFor72RanksInAMebibyte, on::cpu_threads) {
+  const std::vector<Communicator> ranks =
+      local(max_ranks, backend.device(0), {.workspace_bytes = mebibyte});
+  EXPECT_LE(ranks[0].workspace_bytes(), mebibyte);
+}
+
 KINGPOST_TEST(Windows, ViewsMustBeAlignedAndFit, on::cpu_threads) {
   run(backend, 1, [](Rank& rank) {
     const Window window = rank.comm().window(100);
