@@ -5,5 +5,4 @@
 #pragma once
 
 #include "kingpost/device/port.hpp"
-#include "kingpost/device/remote.hpp"
 #include "kingpost/kingpost.hpp"

@@ -40,8 +40,7 @@ enum class ErrorKind : std::uint8_t { other, timeout, lost, mismatch };
 struct Verdict {
   ErrorKind kind;
   RankSet ranks;
-  FixedText<128> call;
-  FixedText<896> cause;
+  FixedText<1024> message;
 };
 
 /// The calls that a rank has issued. One thread writes it, and any thread or process reads it.

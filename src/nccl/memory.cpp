@@ -46,10 +46,8 @@ std::shared_ptr<Views> map_peers(Comm& comm, void* buffer, std::size_t bytes) {
   constexpr const char* step = "register";
   const detail::Rank::Use engine(detail::Access::rank(comm.core()));
   detail::Group& group = engine->group();
-  engine.throw_if_failed();
-  // Across hosts a registration succeeds, and calls are staged.
-  if (engine.span() != nullptr) return nullptr;
-  engine.wait_idle();
+  group.throw_if_failed();
+  engine->backend().wait_idle();
 
   /// Empty if the memory cannot be shared.
   struct Offer {

@@ -23,7 +23,7 @@ void replay_and_verify(Rank& rank, const std::function<void()>& replay,
   for (const Trial* trial : trials) trial->verify();
 }
 
-KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs | on::hosts) {
+KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs) {
   run(backend, 3, [](Rank& rank) {
     rank.open_window(4 * mebibyte);
     Trial alone(rank, {.count = 100});
@@ -47,8 +47,7 @@ KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs | on::hosts) {
   });
 }
 
-KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays,
-              on::cpu_threads | on::gpu_threads | on::hosts) {
+KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays, on::cpu_threads | on::gpu_threads) {
   run(backend, 2, [](Rank& rank) {
     rank.open_window(4 * mebibyte);
     for (const Plan& plan : each_route()) {
@@ -71,8 +70,7 @@ KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays,
   });
 }
 
-KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause,
-              with_graphs | on::gpu_processes | on::hosts) {
+KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause, with_graphs | on::gpu_processes) {
   run(backend, 2, [](Rank& rank) {
     const std::size_t steps = rank.backend().processes ? 5 : 200;
     const Tally tally(rank, steps);
@@ -90,7 +88,7 @@ KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause,
   });
 }
 
-KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs | on::hosts) {
+KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs) {
   run(backend, 4, [](Rank& rank) {
     constexpr std::int64_t large = scaled(150'000, 15'000);
     const std::array<std::vector<std::int64_t>, 4> rows{
@@ -121,8 +119,7 @@ KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs | on::h
   });
 }
 
-KINGPOST_TEST(Graphs, ACapturedCallRunsOnlyWhenReplayedAndCountsOnce,
-              on::gpu_threads | on::gpu_host_threads) {
+KINGPOST_TEST(Graphs, ACapturedCallRunsOnlyWhenReplayedAndCountsOnce, on::gpu_threads) {
   run(backend, 2, [](Rank& rank) {
     const Buffer x(rank.memory(), DataType::float32, 10);
     const auto replay =
@@ -151,7 +148,7 @@ KINGPOST_TEST(Graphs, ACallBesideARunningReplayFailsClearly, on::gpu_threads) {
   });
 }
 
-KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs | on::hosts) {
+KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs) {
   run(backend, 2, [](Rank& rank) {
     for (const std::size_t count : {100, 300'000}) {
       for (int round = 0; round < 4; ++round) {
@@ -168,8 +165,7 @@ KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs | on::h
   });
 }
 
-KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream,
-              with_graphs | on::gpu_each_process | on::hosts) {
+KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream, with_graphs | on::gpu_each_process) {
   run(backend, 3, [](Rank& rank) {
     for (const std::size_t count : {100, 300'000, 7}) {
       Trial trial(rank, {.count = count}, rank.next_seed());
@@ -181,7 +177,7 @@ KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream,
   });
 }
 
-KINGPOST_TEST(Streams, AConsumerThatStartsEarlySeesOnlyTheResult, with_graphs | on::hosts) {
+KINGPOST_TEST(Streams, AConsumerThatStartsEarlySeesOnlyTheResult, with_graphs) {
   run(backend, 3, [](Rank& rank) {
     constexpr std::size_t steps = 6;
     rank.open_window(4 * mebibyte);

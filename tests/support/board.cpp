@@ -42,7 +42,7 @@ struct Board::Shared {
   struct Entry {
     std::atomic<bool> ready;
     FixedText<256> key;
-    FixedText<8192> value;
+    FixedText<1024> value;
   };
 
   std::atomic<std::uint64_t> progress;

@@ -39,9 +39,7 @@ bool is_nan(DataType type, Bits bits);
 double decode(DataType type, Bits bits);
 Bits encode(DataType type, double value);
 
-/// Reduces one element of each rank, given in rank order. With each rank's host, it reduces those
-/// of one host first, and then the hosts in order.
-Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks,
-                    std::span<const int> hosts = {});
+/// Reduces one element of each rank, given in rank order.
+Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks);
 
 }  // namespace kingpost::test

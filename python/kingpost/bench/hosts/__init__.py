@@ -1,1 +1,0 @@
-"""Measures what only jobs on several hosts have. Run it with `python -m`."""
