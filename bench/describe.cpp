@@ -44,6 +44,7 @@ void describe(const Settings& settings, const std::string& library_version) {
     line.add("hardware", cpu_name());
   }
   line.add("processes", settings.processes)
+      .add("tcp", settings.tcp)
       .add_list("ranks", settings.ranks)
       .add_list("collectives", settings.collectives, &Collective::name)
       .add_list("sizes", settings.sizes)

@@ -58,6 +58,7 @@ class KingpostEndpoint final : public Endpoint {
   void check() override { communicator_.synchronize(); }
 
   [[nodiscard]] std::string modes(const Collective& collective) const override {
+    if (communicator_.hosts().back() != 0) return "";
     return collective.operation == Operation::exchange ? "" : detail::last_modes(communicator_);
   }
 

@@ -1,5 +1,6 @@
 // kingpost-bench: times Kingpost or NCCL.
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -66,8 +67,14 @@ bool run_threads(const Settings& settings, int size, const std::optional<NcclApi
 }
 
 bool run_process(const Settings& settings, Watchdog& watchdog) {
+  Options options = kingpost_options(settings);
+  if (settings.tcp) {
+    options.host = "process " + std::to_string(getpid());
+    set_default_variable("UCX_TLS", "tcp");
+    set_default_variable("UCX_NET_DEVICES", "lo");
+  }
   const auto start = Clock::now();
-  Communicator communicator = init(Device::cpu(), kingpost_options(settings));
+  Communicator communicator = init(Device::cpu(), options);
   const Seconds setup = Clock::now() - start;
 
   // The ranks meet on a second communicator, which no forced plan touches.

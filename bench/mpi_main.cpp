@@ -143,12 +143,22 @@ std::string mpi_version() {
   return whole.substr(0, whole.find_first_of(",\n"));
 }
 
+void keep_to_tcp() {
+  if (!mpi_version().starts_with("Open MPI")) {
+    throw std::invalid_argument("--tcp can set up only Open MPI, not " + mpi_version());
+  }
+  set_default_variable("OMPI_MCA_pml", "ob1");
+  set_default_variable("OMPI_MCA_btl", "tcp,self");
+  set_default_variable("OMPI_MCA_btl_tcp_if_include", "lo");
+}
+
 bool run(const Settings& settings) {
   refuse_unsupported(settings);
   if (settings.describe) {
     describe(settings, mpi_version());
     return true;
   }
+  if (settings.tcp) keep_to_tcp();
   const auto start = std::chrono::steady_clock::now();
   MPI_Init(nullptr, nullptr);
   Team team{.rank = 0, .size = 0, .share = {}, .setup = std::chrono::steady_clock::now() - start};

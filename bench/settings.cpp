@@ -23,7 +23,8 @@ Enum enumerator(const FlagValue& value, Enum last) {
 }
 
 void read_placement(Flags& flags, Settings& settings) {
-  settings.processes = flags.take_switch("--processes");
+  settings.tcp = flags.take_switch("--tcp");
+  settings.processes = flags.take_switch("--processes") || settings.tcp;
   const std::optional<FlagValue> given = flags.take("--device");
   const bool wants_cpu = given ? given->text == "cpu" : settings.processes;
   const int gpus = wants_cpu ? 0 : gpu_count();
@@ -36,7 +37,8 @@ void read_placement(Flags& flags, Settings& settings) {
   } catch (const std::invalid_argument&) {
     device.reject("cpu, cuda, cuda:N or gpus");
   }
-  require(!settings.processes || wants_cpu, "--processes needs --device cpu");
+  require(!settings.processes || wants_cpu,
+          std::string(settings.tcp ? "--tcp" : "--processes") + " needs --device cpu");
   require(settings.device.index() < gpus,
           "--device " + device.text + ": " +
               (built_with_cuda() ? "this machine has " + std::to_string(gpus) + " usable GPUs"

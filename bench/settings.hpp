@@ -29,6 +29,8 @@ struct Settings {
   Device device = Device::cpu();
   bool gpu_for_each_rank = false;
   bool processes = false;
+  /// Whether each process counts as a host, and so talks to the others over loopback.
+  bool tcp = false;
   std::vector<int> ranks;
 
   std::vector<Collective> collectives;

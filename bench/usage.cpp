@@ -12,6 +12,7 @@ Where
                       default: gpus with several GPUs, cuda with one, otherwise cpu
   --ranks LIST        default: 2,4,8, or the number of GPUs with --device gpus
   --processes         be one CPU rank of a job that a launcher such as mpirun started
+  --tcp               the same, with each rank as a host that talks over loopback TCP
 
 What
   --collectives LIST  all_reduce, all_gather, reduce_scatter, all_to_all (these four by default),

@@ -9,7 +9,6 @@
 #include <initializer_list>
 #include <utility>
 
-#include "kingpost/error.hpp"
 #include "kingpost/protocol/workspace.hpp"
 #include "text.hpp"
 
@@ -100,7 +99,7 @@ struct Launcher {
 
 // A launcher that can run inside another comes before it.
 constexpr std::array launchers = {
-    Launcher{"KINGPOST_RANK", "KINGPOST_SIZE", nullptr, nullptr, {"KINGPOST_JOB"}},
+    Launcher{"KINGPOST_RANK", "KINGPOST_SIZE", "KINGPOST_LOCAL_SIZE", nullptr, {"KINGPOST_JOB"}},
     Launcher{"RANK",
              "WORLD_SIZE",
              "LOCAL_WORLD_SIZE",
@@ -168,15 +167,51 @@ const char* Settings::first_difference(const Settings& other) const {
 
 std::string table_setting() { return std::string(variable("KINGPOST_TABLE")); }
 
-LaunchedRank read_launcher() {
+HostSettings HostSettings::from_environment() {
+  using enum ExchangePlan;
+  HostSettings settings;
+  settings.host = variable("KINGPOST_HOST_ID");
+  settings.token = variable("KINGPOST_TOKEN");
+  settings.master = variable("KINGPOST_MASTER");
+  if (const std::string_view address = variable("MASTER_ADDR");
+      settings.master.empty() && !address.empty()) {
+    // torch's own store listens on MASTER_PORT.
+    const bool is_ipv6 = address.find(':') != std::string_view::npos;
+    settings.master = text(is_ipv6 ? "[" : "", address, is_ipv6 ? "]:" : ":",
+                           launcher_number("MASTER_PORT", 29500) + 1);
+  }
+  const auto read = [](const char* name, auto parse) {
+    if (!variable(name).empty()) parse(name, variable(name));
+  };
+  read("KINGPOST_SILENCE", [&](const char* name, std::string_view value) {
+    const double seconds = parse_number<double>(value).value_or(0);
+    if (!(seconds >= 0.5)) refuse(name, ": \"", value, "\" is not a number of seconds from 0.5 up");
+    settings.silence_limit = std::chrono::duration<double>(seconds);
+  });
+  read("KINGPOST_EXCHANGE", [&](const char* name, std::string_view value) {
+    settings.exchange =
+        choose<ExchangePlan>(
+            name, value,
+            {{"one_shot", one_shot}, {"two_shot", two_shot}, {"ring", ring}, {"tree", tree}})
+            .value_or(automatic);
+  });
+  read("KINGPOST_GPUDIRECT", [&](const char* name, std::string_view value) {
+    settings.gpudirect = choose<bool>(name, value, {{"0", false}, {"1", true}});
+  });
+  read("KINGPOST_PROXY", [&](const char* name, std::string_view value) {
+    settings.docked = choose<bool>(name, value, {{"0", false}, {"1", true}}).value_or(false);
+  });
+  return settings;
+}
+
+std::optional<LaunchedRank> read_launcher() {
   for (const Launcher& launcher : launchers) {
     if (variable(launcher.rank).empty() || variable(launcher.size).empty()) continue;
     LaunchedRank launched = {launcher_number(launcher.rank, 0), launcher_number(launcher.size, 0),
                              ""};
-    if (launcher_number(launcher.local_size, launched.size) != launched.size ||
-        launcher_number(launcher.hosts, 1) != 1) {
-      throw Error("init: this job spans several hosts, and a communicator's ranks must share one");
-    }
+    launched.spans_machines =
+        launcher_number(launcher.local_size, launched.size) != launched.size ||
+        launcher_number(launcher.hosts, 1) != 1;
     for (const char* name : launcher.job) {
       if (name != nullptr && !variable(name).empty()) {
         launched.job += text(name, "=", variable(name), " ");
@@ -186,9 +221,7 @@ LaunchedRank read_launcher() {
     if (launched.job.empty()) launched.job = text("parent=", getppid());
     return launched;
   }
-  throw Error(
-      "init: no launcher started this process. Start it with `kingpost run -n N`, torchrun, mpirun "
-      "or srun, or use `local` for ranks in one process");
+  return std::nullopt;
 }
 
 }  // namespace kingpost::detail

@@ -2,6 +2,7 @@
 // environment. docs/settings.md lists them.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -41,6 +42,26 @@ struct Settings {
   [[nodiscard]] const char* first_difference(const Settings& other) const;
 };
 
+/// How hosts exchange their partial sums.
+enum class ExchangePlan : std::uint8_t { automatic, one_shot, two_shot, ring, tree };
+
+/// For ranks that may be on several hosts.
+struct HostSettings {
+  /// This rank's label, or empty.
+  std::string host;
+  std::string token;
+  /// Where rank 0 listens during set-up, as HOST:PORT, or empty.
+  std::string master;
+  std::chrono::duration<double> silence_limit{4.0};
+  ExchangePlan exchange = ExchangePlan::automatic;
+  std::optional<bool> gpudirect;
+  /// Has a CPU communicator use the queue, thread and staging that a GPU's does.
+  bool docked = false;
+
+  /// Throws std::invalid_argument, naming the variable, for a value that it does not take.
+  static HostSettings from_environment();
+};
+
 /// The value of KINGPOST_TABLE.
 std::string table_setting();
 
@@ -50,9 +71,10 @@ struct LaunchedRank {
   int size;
   /// The same in all processes of one job, and in no other running job on this host.
   std::string job;
+  bool spans_machines = false;
 };
 
-/// Throws Error if no launcher started this process, or if the job spans hosts.
-LaunchedRank read_launcher();
+/// Nothing if no launcher started this process.
+std::optional<LaunchedRank> read_launcher();
 
 }  // namespace kingpost::detail

@@ -57,6 +57,7 @@ if(KINGPOST_HAS_CUDA)
 endif()
 
 include(device/sources.cmake)
+include(hosts/sources.cmake)
 
 add_test(NAME cpu COMMAND kingpost-tests --gtest_filter=-*/Gpu*)
 add_test(NAME gpu COMMAND kingpost-tests --gtest_filter=*/Gpu*)

@@ -14,6 +14,8 @@
 #include "kingpost/channels.hpp"
 #include "kingpost/device_name.hpp"
 #include "kingpost/error.hpp"
+#include "kingpost/region.hpp"
+#include "kingpost/remote.hpp"
 #include "kingpost/types.hpp"
 #include "kingpost/window.hpp"
 
@@ -82,6 +84,10 @@ struct Stats {
   std::uint64_t waits = 0;
   /// How long those waits lasted in all.
   double wait_seconds = 0;
+  /// What calls have sent to other hosts, replays and message headers included.
+  std::uint64_t network_bytes = 0;
+  /// Messages from the network that were malformed, out of range or without the job's key.
+  std::uint64_t refused_messages = 0;
 };
 
 struct CallRecord {
@@ -112,6 +118,8 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] Device device() const;
+  /// Each rank's host. Hosts are numbered in the order of their lowest ranks.
+  [[nodiscard]] const std::vector<int>& hosts() const;
   /// What error messages and `kingpost status` call this communicator.
   [[nodiscard]] const std::string& name() const;
   /// The limit on blocks (threads on the CPU) that the ranks agreed on.
@@ -185,13 +193,22 @@ class Communicator {
   /// Collective. Makes a window of memory that the ranks have already mapped for each other, such
   /// as PyTorch's symmetric memory or NVSHMEM's. `peers[r]` is where this rank's device sees rank
   /// r's share, and `bytes` the size of this rank's. The memory must stay mapped on all ranks until
-  /// each has dropped the window. The window keeps `owner` that long.
+  /// each has dropped the window. The window keeps `owner` that long. Other hosts' entries are
+  /// ignored.
   [[nodiscard]] Window adopt(std::span<void* const> peers, std::size_t bytes,
                              std::shared_ptr<void> owner = nullptr);
 
-  /// Collective. Channels 0 to `count` - 1, on which kernels signal each other and run collectives
-  /// through <kingpost/device.cuh>. Each holds `workspace_bytes` for its collectives, or none with
-  /// 0. All ranks must pass the same. They are freed as a window is.
+  /// Collective. Opens each rank's share of a window to one-sided access from all, on any host. The
+  /// memory stays until every rank has dropped the result.
+  [[nodiscard]] RemoteWindow expose(const Window& window);
+  /// Collective. An array of `bytes` that all ranks share, in host memory. Each rank keeps its part
+  /// of it, and up to `cache_bytes` of what it has used.
+  [[nodiscard]] CoherentRegion region(std::size_t bytes,
+                                      std::size_t cache_bytes = default_cache_bytes);
+
+  /// Collective, on one host. Channels 0 to `count` - 1, on which kernels signal each other and run
+  /// collectives through <kingpost/device.cuh>. Each holds `workspace_bytes` for its collectives,
+  /// or none with 0. All ranks must pass the same. They are freed as a window is.
   [[nodiscard]] Channels channels(int count, std::size_t workspace_bytes = default_channel_bytes);
 
   /// Collective. Ranks of one colour form a communicator, ordered by key and then by rank. A rank
@@ -202,7 +219,8 @@ class Communicator {
   /// in their old order. Left out are the ranks that any caller excludes, that died or closed, and
   /// that do not call within the timeout. A rank that was left out gets an Error. Leaving out
   /// live ranks that nobody excluded needs a majority of the live ranks, or `force`. This
-  /// communicator counts as failed afterwards.
+  /// communicator counts as failed afterwards. Across hosts, a rank that has fallen silent counts
+  /// as live even if it is excluded, so only one side of a partition has a majority.
   [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, bool force = false);
 
   /// Waits for the calls issued so far, graph replays aside, and then does what `check` does.

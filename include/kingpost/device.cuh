@@ -5,4 +5,5 @@
 #pragma once
 
 #include "kingpost/device/port.hpp"
+#include "kingpost/device/remote.hpp"
 #include "kingpost/kingpost.hpp"

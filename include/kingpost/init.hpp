@@ -27,6 +27,9 @@ struct Options {
   /// Called now and then on the caller's thread while it waits. Returning true aborts the
   /// communicator, and the wait throws an Error. It must not throw.
   std::function<bool()> interrupted = nullptr;
+  /// For `init`: ranks with the same label count as one host. If it is empty, KINGPOST_HOST_ID
+  /// gives it, and otherwise ranks are one host if they share a machine and a network namespace.
+  std::string host = {};
 };
 
 /// A key-value store that all ranks can reach. Only `init` uses it, to introduce the ranks. Each
@@ -40,7 +43,7 @@ class Store {
   Store& operator=(Store&&) = delete;
   virtual ~Store() = default;
 
-  /// Keys and values are short, printable ASCII.
+  /// Keys and values are printable ASCII, of a few kilobytes at most.
   virtual void set(const std::string& key, const std::string& value) = 0;
   /// The value, or nothing if it has not been set yet. It must not wait for the key.
   virtual std::optional<std::string> get(const std::string& key) = 0;
@@ -52,10 +55,11 @@ bool built_with_cuda();
 const char* version();
 
 /// Collective. Joins the processes that torchrun, mpirun, srun or `kingpost run` started. Without
-/// a device, a rank takes GPU `rank % gpu_count()`, or the CPU where there is no GPU.
+/// a device, a host's n-th rank takes GPU `n % gpu_count()`, or the CPU where there is no GPU. A
+/// job on several machines needs KINGPOST_TOKEN, and KINGPOST_MASTER or MASTER_ADDR.
 Communicator init(std::optional<Device> device = std::nullopt, const Options& options = {});
 
-/// Collective. Joins `size` ranks on this host that meet through `store`.
+/// Collective. Joins `size` ranks, on any hosts, that meet through `store`.
 Communicator init(Store& store, int rank, int size, std::optional<Device> device = std::nullopt,
                   const Options& options = {});
 

@@ -6,8 +6,9 @@
 
 namespace kingpost {
 
-/// The most ranks in one communicator.
+/// The most ranks that a communicator has on one host, and on all its hosts.
 inline constexpr int max_ranks = 72;
+inline constexpr int max_job_ranks = 1024;
 
 enum class DataType : std::uint8_t {
   bfloat16,

@@ -42,7 +42,7 @@ class Window {
     return {static_cast<T*>(array(count, DataTypeOf<T>::value, offset).data), count};
   }
 
-  // These three throw an Error if the GPUs have no peer access.
+  // These three throw an Error if the GPUs have no peer access, or the ranks span hosts.
 
   /// The address of each rank's share, as this rank's device sees it.
   [[nodiscard]] std::vector<void*> peers() const;
@@ -52,9 +52,12 @@ class Window {
 
  private:
   friend class Communicator;
-  explicit Window(std::shared_ptr<const detail::WindowState> state);
+  Window(std::shared_ptr<const detail::WindowState> state, bool spans_hosts);
+  /// Throws unless all ranks can address each other.
+  [[nodiscard]] const detail::WindowState& shared() const;
 
   std::shared_ptr<const detail::WindowState> state_;
+  bool spans_hosts_;
 };
 
 }  // namespace kingpost

@@ -1,6 +1,7 @@
 #include "endpoint.hpp"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <optional>
@@ -67,6 +68,11 @@ nb::object record_type(const char* name) {
 nb::object stats(const Endpoint& self) {
   const Stats totals = without_gil([&] { return self.shared().stats(); });
   return record_type("Stats")(totals.calls, totals.bytes, totals.waits, totals.wait_seconds);
+}
+
+nb::object network_stats(const Endpoint& self) {
+  const Stats totals = without_gil([&] { return self.shared().stats(); });
+  return record_type("NetworkStats")(totals.network_bytes, totals.refused_messages);
 }
 
 nb::list recent_calls(const Endpoint& self) {
@@ -151,6 +157,9 @@ nb::class_<Endpoint> bind_communicator(nb::module_& module) {
       .def_prop_ro("size", [](const Endpoint& self) { return self.shared().size(); })
       .def_prop_ro("device", [](const Endpoint& self) { return self.device().to_string(); })
       .def_prop_ro(
+          "hosts", [](const Endpoint& self) { return self.shared().hosts(); },
+          "Each rank's host. Hosts are numbered in the order of their lowest ranks.")
+      .def_prop_ro(
           "name", [](const Endpoint& self) { return self.shared().name(); },
           "What error messages call this communicator.")
       .def_prop_ro(
@@ -190,6 +199,7 @@ nb::class_<Endpoint> bind_communicator(nb::module_& module) {
            "Waits for the calls issued so far and frees the workspace. It may be repeated. A call "
            "in which another thread is waiting is aborted.")
       .def("stats", &stats, "This rank's totals. Any thread may call it.")
+      .def("network_stats", &network_stats, "The same for its traffic with other hosts.")
       .def("recent_calls", &recent_calls,
            "Up to 64 of this rank's calls, oldest first. Any thread may call it.")
       .def("__enter__", [](nb::handle_t<Endpoint> self) { return nb::borrow(self); })

@@ -67,5 +67,6 @@ class Endpoint {
 nb::class_<Endpoint> bind_communicator(nb::module_& module);
 void bind_collectives(nb::class_<Endpoint>& type);
 void bind_fused(nb::class_<Endpoint>& type);
+void bind_remote(nb::module_& module, nb::class_<Endpoint>& type);
 
 }  // namespace kingpost::python

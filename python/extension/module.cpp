@@ -14,7 +14,9 @@
 #include "arguments.hpp"
 #include "endpoint.hpp"
 #include "gil.hpp"
+#include "hosts/cost_model.hpp"
 #include "kingpost/kingpost.hpp"
+#include "net/worker.hpp"
 #include "status/report.hpp"
 #include "window_array.hpp"
 
@@ -75,6 +77,23 @@ nb::list init_local(const std::vector<std::string>& names, const Options& option
   return endpoints;
 }
 
+std::string describe_model(nb::handle ranks_per_host, bool rdma, const std::string& type,
+                           nb::handle order) {
+  const ElementType* const element = element_type_named(type);
+  if (element == nullptr)
+    refuse_value("type is '", type, "', but must be one of ", element_type_names());
+  return detail::hosts::describe_model(to_integer<int>(ranks_per_host, "ranks a host"), rdma,
+                                       element->type, to_order(order));
+}
+
+std::string describe_network() {
+  const std::shared_ptr<detail::net::Fabric> fabric = detail::net::open_fabric();
+  std::string words =
+      join("UCX ", fabric->version(), fabric->has_rdma() ? ", with" : ", without", " RDMA:");
+  for (const std::string& device : fabric->devices()) words += " " + device;
+  return words;
+}
+
 void set_error(nb::handle errors, const char* type_name, const Error& error) {
   const nb::object type = errors.attr(type_name);
   PyErr_SetObject(type.ptr(), type(error.what(), error.ranks()).ptr());
@@ -110,6 +129,7 @@ void bind_module(nb::module_& module) {
   nb::class_<Endpoint> communicator = bind_communicator(module);
   bind_collectives(communicator);
   bind_fused(communicator);
+  bind_remote(module, communicator);
 
   const nb::class_<Options> options(module, "Options");
   module.def("make_options", &make_options, nb::arg("timeout"), required("max_blocks"),
@@ -123,8 +143,13 @@ void bind_module(nb::module_& module) {
   module.def("built_with_cuda", &built_with_cuda, "Whether this build has the GPU back end.");
   module.def("describe_job", &detail::describe_job, nb::arg("process"), nb::arg("with_calls"),
              nb::call_guard<ReleasedGil>());
+  module.def("describe_model", &describe_model, required("ranks_per_host"), nb::arg("rdma"),
+             nb::arg("type"), required("order"));
+  module.def("describe_network", &describe_network);
+  module.def("check_host_settings", [] { detail::HostSettings::from_environment(); });
   module.def("version", &version);
   module.attr("MAX_RANKS") = max_ranks;
+  module.attr("MAX_JOB_RANKS") = max_job_ranks;
 }
 
 }  // namespace

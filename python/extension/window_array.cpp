@@ -156,6 +156,10 @@ void bind_windows(nb::module_& module) {
                      "This rank's share of memory that its peers can address. Calls whose arrays "
                      "lie in windows on every rank move each byte once.")
       .def_prop_ro("nbytes", &Window::bytes)
+      .def_prop_ro(
+          "address",
+          [](const Window& self) { return reinterpret_cast<std::uintptr_t>(self.data()); },
+          "Where this rank's share begins.")
       .def_prop_ro("device", [](const Window& window) { return window.device().to_string(); })
       .def_prop_ro("peers", &peers_of,
                    "The address of each rank's share, as this rank's device sees it.")

@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": _Command("kingpost._launcher", "start a program as several ranks on this host"),
     "bench": _Command("kingpost.bench", "time and check the collectives, beside other libraries"),
     "tune": _Command("kingpost._tune", "measure this machine, and write a tuning table for it"),
+    "plan": _Command("kingpost._plan", "print the modelled times of an all-reduce across hosts"),
     "report": _Command("kingpost._report", "test and time this machine, and write a file to send"),
     "status": _Command("kingpost._status", "show which call each rank of a live job is in"),
     "doctor": _Command("kingpost._doctor", "check this machine, and say what to change"),

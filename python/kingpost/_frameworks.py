@@ -95,6 +95,14 @@ def current_stream(gpu: int, array: object = None) -> int:
     return 0
 
 
+def synchronize(array: Any) -> None:
+    """Waits for the current stream of a GPU array's framework."""
+    if _is_instance(array, "cupy", "ndarray"):
+        sys.modules["cupy"].cuda.get_current_stream(array.device.id).synchronize()
+    elif _is_instance(array, "torch", "Tensor"):
+        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+
+
 def stream_handle(stream: Any, gpu: int) -> int:
     """The `cudaStream_t` of a stream object, for a communicator on `gpu` (negative: the CPU)."""
     # torch's name and CuPy's. CuPy's default streams belong to no GPU and give -1.

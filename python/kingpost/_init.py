@@ -18,8 +18,8 @@ def init(
     """Collective. Joins the processes that torchrun, mpirun, srun or `kingpost run` started.
 
     Args:
-        device: "cpu", "cuda:N" or a torch.device. By default a rank takes GPU
-            `rank % gpu_count()`, or the CPU where there is no GPU.
+        device: "cpu", "cuda:N" or a torch.device. By default a host's n-th rank takes GPU
+            `n % gpu_count()`, or the CPU where there is no GPU.
         group: A torch.distributed group whose members to join instead. The default GPU is then
             torch's current one, if torch has initialised CUDA.
         timeout: The seconds that any one wait for a peer may last, at set-up and in calls.

@@ -29,3 +29,25 @@ class CallRecord(NamedTuple):
     """The larger of input and output."""
     captured: bool
     """Whether it went into a graph instead of running."""
+
+
+class NetworkStats(NamedTuple):
+    """One rank's traffic with other hosts."""
+
+    bytes: int
+    """What its calls have sent, replays and message headers included."""
+    refused: int
+    """Messages to it that were malformed, out of range or without the job's key."""
+
+
+class RegionStats(NamedTuple):
+    """What one rank's cache of a region has done, in granules."""
+
+    hits: int
+    """Read from the cache."""
+    fetches: int
+    """Read from their homes."""
+    invalidations: int
+    """Found out of date by an acquire."""
+    write_backs: int
+    """Sent home with this rank's changes."""

@@ -56,4 +56,4 @@ def default_device() -> str:
         return "cpu"
     if torch.cuda.is_initialized():
         return f"cuda:{torch.cuda.current_device()}"
-    return f"cuda:{torch.distributed.get_rank() % gpus}"
+    return f"cuda:{int(os.environ.get('LOCAL_RANK') or torch.distributed.get_rank()) % gpus}"

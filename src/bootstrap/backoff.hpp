@@ -1,6 +1,7 @@
 // How the host waits between polls.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 
@@ -28,6 +29,12 @@ class Backoff {
   std::uint32_t polls_ = 0;
   bool stalled_ = false;
 };
+
+/// How long a thread that kernels give work to may sleep, after it has been `idle`. No kernel can
+/// wake it, so it keeps a core for a moment, and then polls ever less often.
+inline Seconds polling_nap(Seconds idle) {
+  return idle < Seconds(0.005) ? Seconds() : std::min(idle / 64, Seconds(0.004));
+}
 
 inline bool is_interrupted(const Options& options) {
   return options.interrupted && options.interrupted();

@@ -128,32 +128,14 @@ std::vector<Field> compared_fields() {
   };
 }
 
-/// The ranks outside the largest camp are at fault, or all of them if two camps tie.
 Diagnosis blame_mismatch(const Page& page, int reporter) {
   const BoardEntry& entry = page.board.entries[reporter];
   for (const Field& field : compared_fields()) {
-    using Camp = std::pair<std::string, std::vector<int>>;
     std::vector<Camp> camps;
     for (const int rank : to_vector(entry.arrived)) {
-      const std::string value = field.value(entry.fingerprints[rank]);
-      auto camp = std::ranges::find(camps, value, &Camp::first);
-      if (camp == camps.end()) camp = camps.insert(camp, {value, {}});
-      camp->second.push_back(rank);
+      join_camp(camps, field.value(entry.fingerprints[rank]), rank);
     }
-    if (camps.size() < 2) continue;
-    std::ranges::stable_sort(camps, {}, [](const Camp& camp) { return camp.second.size(); });
-    const bool tie = camps.back().second.size() == camps[camps.size() - 2].second.size();
-    Diagnosis diagnosis = {
-        ErrorKind::mismatch, {}, "", text("ranks disagree on ", field.name, ": ")};
-    for (const Camp& camp : camps) {
-      const bool is_last = &camp == &camps.back();
-      diagnosis.cause += text(rank_list(camp.second), " passed ", camp.first, is_last ? "" : ", ");
-      if (tie || !is_last) {
-        diagnosis.ranks.insert(diagnosis.ranks.end(), camp.second.begin(), camp.second.end());
-      }
-    }
-    std::ranges::sort(diagnosis.ranks);
-    return diagnosis;
+    if (camps.size() > 1) return blame_camps(field.name, std::move(camps));
   }
   const Fault& fault = entry.fault;
   const DataType type = signature_of(entry.fingerprints[fault.peer]).type;
@@ -219,6 +201,32 @@ Diagnosis diagnose(const Page& page) {
   Diagnosis diagnosis = blame(page, reporter);
   diagnosis.call = describe_call(page, reporter);
   return diagnosis;
+}
+
+void join_camp(std::vector<Camp>& camps, const std::string& value, int rank) {
+  auto camp = std::ranges::find(camps, value, &Camp::first);
+  if (camp == camps.end()) camp = camps.insert(camp, {value, {}});
+  camp->second.push_back(rank);
+}
+
+Diagnosis blame_camps(const std::string& field, std::vector<Camp> camps) {
+  std::ranges::stable_sort(camps, {}, [](const Camp& camp) { return camp.second.size(); });
+  const bool tie = camps.back().second.size() == camps[camps.size() - 2].second.size();
+  Diagnosis diagnosis = {ErrorKind::mismatch, {}, "", text("ranks disagree on ", field, ": ")};
+  for (const Camp& camp : camps) {
+    const bool is_last = &camp == &camps.back();
+    diagnosis.cause += text(rank_list(camp.second), " passed ", camp.first, is_last ? "" : ", ");
+    if (tie || !is_last) {
+      diagnosis.ranks.insert(diagnosis.ranks.end(), camp.second.begin(), camp.second.end());
+    }
+  }
+  std::ranges::sort(diagnosis.ranks);
+  return diagnosis;
+}
+
+std::string describe(const std::string& communicator, const Diagnosis& diagnosis) {
+  return text("communicator \"", communicator, "\"", diagnosis.call.empty() ? "" : ", ",
+              diagnosis.call, ": ", diagnosis.cause);
 }
 
 std::string describe_departure(const Board& board, int rank) {

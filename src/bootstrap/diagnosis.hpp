@@ -20,6 +20,14 @@ struct Diagnosis {
 /// the other ranks to give up and say whom they were waiting for.
 Diagnosis diagnose(const Page& page);
 
+/// A value, and the ranks that passed it.
+using Camp = std::pair<std::string, std::vector<int>>;
+void join_camp(std::vector<Camp>& camps, const std::string& value, int rank);
+/// The ranks outside the largest camp are at fault, or all of them if two camps tie.
+Diagnosis blame_camps(const std::string& field, std::vector<Camp> camps);
+
+/// The whole message of an error.
+std::string describe(const std::string& communicator, const Diagnosis& diagnosis);
 /// "rank 2 died" or "rank 2 closed the communicator".
 std::string describe_departure(const Board& board, int rank);
 /// "rank 2 did not arrive within 2 s".

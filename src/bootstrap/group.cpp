@@ -10,17 +10,6 @@
 #include "text.hpp"
 
 namespace kingpost::detail {
-namespace {
-
-/// A rank that died is the likely reason why others have closed.
-std::optional<int> find_dead(const Page& page) {
-  for (int rank = 0; rank < page.size; ++rank) {
-    if (load_acquire(&page.board.entries[rank].presence) == dead) return rank;
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 std::uint64_t timeout_ns(const Options& options) {
   return static_cast<std::uint64_t>(std::min(options.timeout.count(), 1e9) * 1e9);
@@ -83,7 +72,8 @@ std::optional<Diagnosis> Group::find_trouble(const char* step, RankSet awaited,
                                              Seconds waited) const {
   for (const int rank : to_vector(awaited)) {
     if (page_ != nullptr && has_left(rank)) {
-      const int culprit = find_dead(*page_).value_or(rank);
+      // A rank that died is the likely reason why others have closed.
+      const int culprit = find_dead().value_or(rank);
       return Diagnosis{ErrorKind::lost, {culprit}, step, describe_departure(page_->board, culprit)};
     }
   }
@@ -196,8 +186,7 @@ Invitation Group::invite(const std::vector<int>& members, const std::string& lab
 }
 
 std::string Group::describe(const Diagnosis& diagnosis) const {
-  return text("communicator \"", options_.name, "\"", diagnosis.call.empty() ? "" : ", ",
-              diagnosis.call, ": ", diagnosis.cause);
+  return detail::describe(options_.name, diagnosis);
 }
 
 void Group::publish(const Diagnosis& diagnosis) const {
@@ -206,7 +195,8 @@ void Group::publish(const Diagnosis& diagnosis) const {
   Verdict& verdict = page_->members[rank_].verdict;
   verdict.kind = diagnosis.kind;
   verdict.ranks = to_set(diagnosis.ranks);
-  verdict.message.assign(describe(diagnosis));
+  verdict.call.assign(diagnosis.call);
+  verdict.cause.assign(diagnosis.cause);
   elect(page_->judge, rank_);
 }
 
@@ -215,10 +205,30 @@ void Group::fail(const Diagnosis& diagnosis) const {
   store_release(&page_->board.halted, 1);
 }
 
-void Group::throw_failure() const {
+Diagnosis Group::diagnosis() const {
   if (load_acquire(&page_->judge) == 0) publish(diagnose(*page_));
   const Verdict& verdict = page_->members[load_acquire(&page_->judge) - 1].verdict;
-  throw_error(verdict.kind, verdict.message.get(), to_vector(verdict.ranks));
+  return {verdict.kind, to_vector(verdict.ranks), verdict.call.get(), verdict.cause.get()};
+}
+
+void Group::throw_failure() const {
+  const Diagnosis verdict = diagnosis();
+  throw_error(verdict.kind, describe(verdict), verdict.ranks);
+}
+
+std::optional<int> Group::find_dead() const {
+  for (int rank = 0; load_acquire(&page_->board.someone_left) != 0 && rank < size_; ++rank) {
+    if (load_acquire(&page_->board.entries[rank].presence) == dead) return rank;
+  }
+  return std::nullopt;
+}
+
+void Group::check() const {
+  throw_if_failed();
+  if (const std::optional<int> rank = find_dead()) {
+    throw PeerLost(describe({ErrorKind::lost, {}, "", describe_departure(page_->board, *rank)}),
+                   {*rank});
+  }
 }
 
 void Group::heed_interrupt() const {

@@ -79,11 +79,16 @@ class Group {
   }
   /// Halts all ranks. The first cause is the one that they report.
   void fail(const Diagnosis& diagnosis) const;
-  /// For a group that has failed.
+  /// These two are for a group that has failed.
+  [[nodiscard]] Diagnosis diagnosis() const;
   [[noreturn]] void throw_failure() const;
   void throw_if_failed() const {
     if (has_failed()) throw_failure();
   }
+  [[nodiscard]] std::optional<int> find_dead() const;
+  /// Also throws if a rank has died. That does not halt the group: a last call that the dead rank
+  /// completed may still be running.
+  void check() const;
   /// Fails the group if the user wants the wait to end.
   void heed_interrupt() const;
   [[nodiscard]] std::string describe(const Diagnosis& diagnosis) const;

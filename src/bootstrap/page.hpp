@@ -40,7 +40,8 @@ enum class ErrorKind : std::uint8_t { other, timeout, lost, mismatch };
 struct Verdict {
   ErrorKind kind;
   RankSet ranks;
-  FixedText<1024> message;
+  FixedText<128> call;
+  FixedText<896> cause;
 };
 
 /// The calls that a rank has issued. One thread writes it, and any thread or process reads it.

@@ -29,14 +29,9 @@ std::span<const std::int64_t> host_values(const Counts& counts) {
 
 class CountTaker {
  public:
-  CountTaker(Operation operation, const Workspace& workspace, CollectiveWork& work,
+  CountTaker(Operation operation, int rank, int ranks, CollectiveWork& work,
              std::vector<NamedBuffer>& buffers)
-      : operation_(operation),
-        call_(name_of(operation)),
-        rank_(workspace.rank),
-        size_(workspace.size),
-        work_(work),
-        buffers_(buffers) {}
+      : call_(name_of(operation)), rank_(rank), size_(ranks), work_(work), buffers_(buffers) {}
 
   CountList take_device_list(const char* name, ConstArray values) {
     check_length(name, values);
@@ -115,10 +110,9 @@ class CountTaker {
       refuse(call_, ": ", name, " has ", values.count, " entries; it needs one for each of the ",
              size_, " ranks");
     }
-    check_array(operation_, name, values);
+    check_array(call_, name, values);
   }
 
-  Operation operation_;
   const char* call_;
   int rank_;
   int size_;
@@ -147,22 +141,21 @@ void check_lists_apart(const char* call, std::span<const NamedBuffer> buffers) {
 
 }  // namespace
 
-void check_array(Operation operation, const char* name, ConstArray array) {
+void check_array(const char* call, const char* name, ConstArray array) {
   if (size_of(array.type) == 0) {
-    refuse<InvalidType>(name_of(operation), ": ", name, " has an unknown type");
+    refuse<InvalidType>(call, ": ", name, " has an unknown type");
   }
   if (array.count > byte_limit || array.bytes() > byte_limit) {
-    refuse(name_of(operation), ": ", name, " cannot have a count of ",
-           static_cast<std::int64_t>(array.count));
+    refuse(call, ": ", name, " cannot have a count of ", static_cast<std::int64_t>(array.count));
   }
   if (array.data == nullptr && array.count != 0) {
-    refuse(name_of(operation), ": ", name, " is null but has a count of ", array.count);
+    refuse(call, ": ", name, " is null but has a count of ", array.count);
   }
 }
 
-void check_rank(Operation operation, const char* name, int rank, int size) {
+void check_rank(const char* call, const char* name, int rank, int size) {
   if (rank < 0 || rank >= size) {
-    refuse(name_of(operation), ": ", name, " is ", rank, "; it must be from 0 to ", size - 1);
+    refuse(call, ": ", name, " is ", rank, "; it must be from 0 to ", size - 1);
   }
 }
 
@@ -178,7 +171,7 @@ bool overlap(const void* a, std::size_t a_bytes, const void* b, std::size_t b_by
 }
 
 void take_counts(const Collective& collective, ConstArray x, ConstArray out,
-                 const AllToAllCounts& counts, const Workspace& workspace, CollectiveWork& work,
+                 const AllToAllCounts& counts, int rank, int ranks, CollectiveWork& work,
                  std::vector<NamedBuffer>& buffers) {
   const char* const call = name_of(collective.operation);
   const bool per_pair = collective.input == collective.output;
@@ -198,7 +191,7 @@ void take_counts(const Collective& collective, ConstArray x, ConstArray out,
                      counts.recv_offsets};
   check_lists_given(call, send.counts_name, counts);
 
-  CountTaker taker(collective.operation, workspace, work, buffers);
+  CountTaker taker(collective.operation, rank, ranks, work, buffers);
   VariableCounts& lists = work.lists;
   lists.element_shift = static_cast<std::uint8_t>(std::countr_zero(size_of(x.type)));
   lists.send = {taker.take_list(send.counts_name, send.counts),
@@ -220,7 +213,6 @@ void take_counts(const Collective& collective, ConstArray x, ConstArray out,
   const std::vector<Extent> sent = taker.locate(send);
   const std::vector<Extent> received = taker.locate(recv);
   if (counts.recv_offsets.given()) taker.check_disjoint(received);
-  const int rank = workspace.rank;
   const bool knows_both = !sent.empty() && !received.empty();
   if (knows_both && sent[rank].bytes != received[rank].bytes) {
     refuse(call, ": send_counts[", rank, "] is ", sent[rank].bytes, " but recv_counts[", rank,

@@ -96,6 +96,11 @@ struct ExchangeWork {
   AtomKind atom = AtomKind::registers;
 };
 
+/// Calls in one lane keep their order, whatever their streams. Lane 0 is the collectives'. Then
+/// each peer has one for sends and one for receives.
+inline constexpr std::array collective_lanes = {0};
+constexpr int message_lane(int peer, bool receiving) { return 1 + 2 * peer + (receiving ? 1 : 0); }
+
 /// One of a call's buffers.
 struct NamedBuffer {
   const char* name = "";
@@ -124,6 +129,8 @@ class Backend {
   /// Collective.
   virtual Region share_window(std::size_t bytes) = 0;
   virtual std::shared_ptr<std::byte> allocate_local(std::size_t bytes) = 0;
+  /// Host memory that the device reaches at the same address.
+  virtual std::shared_ptr<std::byte> allocate_mapped(std::size_t bytes) = 0;
   /// Fills in the board and the callback, and keeps the workspace for the calls below.
   virtual void attach(const Workspace& workspace) = 0;
   /// That workspace, as a thread of the user's may use it.
@@ -159,6 +166,7 @@ class Backend {
 std::unique_ptr<Backend> make_cpu_backend(Group& group);
 std::unique_ptr<Backend> make_cuda_backend(Group& group, int device);
 
+std::size_t host_page_bytes();
 /// Collective. A region of host memory. With `own_view`, this rank maps it at an address of its own
 /// even if other ranks are in the same process.
 Region share_host_memory(Group& group, const char* step, std::size_t bytes, bool own_view,

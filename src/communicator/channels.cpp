@@ -149,7 +149,12 @@ std::shared_ptr<void> allocate(Engine& engine, const ChannelLayout& layout,
 Channels Communicator::channels(int count, std::size_t workspace_bytes) {
   using namespace detail;
   const Rank::Use engine(self());
-  engine->group().throw_if_failed();
+  engine.throw_if_failed();
+  if (engine.span() != nullptr) {
+    refuse(
+        "channels: they join the ranks of one host; split the communicator by `hosts`, or use "
+        "`expose` to reach other hosts");
+  }
   if (count < 1 || count > channel_limit)
     refuse("channels: count is ", count, "; it must be from 1 to ", channel_limit);
   const ChannelLayout layout(size(), workspace_bytes);

@@ -4,21 +4,13 @@
 #include "communicator/arguments.hpp"
 #include "communicator/rank.hpp"
 #include "communicator/reducers.hpp"
+#include "hosts/calls.hpp"
 #include "kingpost/protocol/roles.hpp"
 #include "text.hpp"
 
 namespace kingpost {
 namespace detail {
 namespace {
-
-struct Request {
-  const Collective& collective;
-  ConstArray x = {};
-  Array out = {};
-  Op op = Op::sum;
-  int root = 0;
-  const AllToAllCounts* counts = nullptr;
-};
 
 void check_reduction(const Request& request, DataType type) {
   const char* const name = name_of(request.collective.operation);
@@ -42,7 +34,7 @@ void take_equal_counts(const Request& request, int rank, int ranks, Call& call) 
   const char* const name = name_of(collective.operation);
   const std::size_t input_parts = collective.input == Layout::parts ? ranks : 1;
   const std::size_t output_parts = collective.output == Layout::parts ? ranks : 1;
-  if (!call.senders.contains(rank)) {
+  if (!request.sends(rank)) {
     call.bytes = request.out.count / output_parts * size_of(request.out.type);
     return;
   }
@@ -52,7 +44,7 @@ void take_equal_counts(const Request& request, int rank, int ranks, Call& call) 
   }
   const std::size_t count = request.x.count / input_parts;
   call.bytes = count * size_of(request.x.type);
-  if (!call.receivers.contains(rank)) return;
+  if (!request.receives(rank)) return;
   if (request.out.count != count * output_parts) {
     refuse(name, ": out has ", request.out.count, " elements, but x has ", request.x.count,
            ", so on ", ranks, " ranks it needs ", count * output_parts);
@@ -74,8 +66,8 @@ void run(Rank& self, Request request, const CallOptions& options) {
   CollectiveWork work;
   Call& call = work.call;
   assign_roles(collective, request.root, self.size, call);
-  const bool sends = call.senders.contains(self.index);
-  const bool receives = call.receivers.contains(self.index);
+  const bool sends = request.sends(self.index);
+  const bool receives = request.receives(self.index);
   const DataType type = sends ? request.x.type : request.out.type;
   const char* const out_name = operation == Operation::broadcast ? "x" : "out";
   if (!sends) request.x = {nullptr, 0, type};
@@ -111,17 +103,22 @@ void run(Rank& self, Request request, const CallOptions& options) {
   std::vector<NamedBuffer> with_lists;
   if (request.counts != nullptr) {
     with_lists.assign(arrays.begin(), arrays.end());
-    take_counts(collective, request.x, request.out, *request.counts, engine->workspace(), work,
+    take_counts(collective, request.x, request.out, *request.counts, self.index, self.size, work,
                 with_lists);
   } else {
     take_equal_counts(request, self.index, self.size, call);
+  }
+  const auto buffers = with_lists.empty() ? std::span<const NamedBuffer>(arrays) : with_lists;
+  if (engine.span() != nullptr) {
+    hosts::run_collective(*engine.span(), request, buffers, options);
+    return;
   }
   engine->windows().locate(call);
   call.signature.exposure = exposure_of(call, collective.action);
   engine->planner().plan(collective, work);
   engine->issue(
       work, {0, operation, type, std::max(call.input_capacity_bytes, call.output_capacity_bytes)},
-      with_lists.empty() ? std::span<const NamedBuffer>(arrays) : with_lists, options.stream);
+      buffers, options.stream);
 }
 
 }  // namespace

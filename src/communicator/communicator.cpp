@@ -1,11 +1,13 @@
 // A communicator's life apart from its calls: queries, errors and closing.
 #include "communicator/rank.hpp"
+#include "hosts/span.hpp"
 #include "text.hpp"
 
 namespace kingpost {
 
 using detail::Engine;
 using detail::Rank;
+using detail::hosts::Span;
 
 Communicator::Communicator(std::unique_ptr<Rank> rank) : rank_(std::move(rank)) {}
 Communicator::Communicator(Communicator&&) noexcept = default;
@@ -28,35 +30,25 @@ Rank& Communicator::self() const {
 int Communicator::rank() const { return self().index; }
 int Communicator::size() const { return self().size; }
 Device Communicator::device() const { return self().device; }
+const std::vector<int>& Communicator::hosts() const { return self().host_of; }
 const std::string& Communicator::name() const { return self().name; }
 int Communicator::max_blocks() const { return self().max_blocks; }
 std::size_t Communicator::workspace_bytes() const { return self().workspace_bytes; }
 
 void Communicator::synchronize() {
   const Rank::Use engine(self());
-  engine->backend().wait_idle();
-  engine->group().throw_if_failed();
+  engine.wait_idle();
+  engine.throw_if_failed();
 }
 
 void Communicator::check() const {
-  self().observe([](Engine& engine) {
-    const detail::Group& group = engine.group();
-    group.throw_if_failed();
-    // This does not halt the group: a last call that the dead rank completed may still be running.
-    const detail::Board& board = group.page().board;
-    for (int rank = 0; detail::load_acquire(&board.someone_left) != 0 && rank < group.size();
-         ++rank) {
-      if (detail::load_acquire(&board.entries[rank].presence) == detail::dead) {
-        throw PeerLost(
-            group.describe({detail::ErrorKind::lost, {}, "", describe_departure(board, rank)}),
-            {rank});
-      }
-    }
+  self().observe([](Engine& engine, Span* span) {
+    span != nullptr ? span->network().throw_if_failed() : engine.group().check();
   });
 }
 
 std::shared_ptr<const std::int64_t> Communicator::error_word() const {
-  return self().observe([](Engine& engine) {
+  return self().observe([](Engine& engine, Span* /*span*/) {
     const detail::Workspace& workspace = engine.workspace();
     return std::shared_ptr<const std::int64_t>(
         engine.region().base,
@@ -73,15 +65,25 @@ void Communicator::close() noexcept {
 }
 
 Stats Communicator::stats() const {
-  return self().observe([this](Engine& engine) {
-    const detail::BoardEntry& entry = engine.group().page().board.entries[rank()];
-    return Stats{engine.log().calls(), engine.log().bytes(), detail::load_acquire(&entry.stalls),
-                 static_cast<double>(detail::load_acquire(&entry.stalled_ns)) / 1e9};
+  return self().observe([](Engine& engine, Span* span) {
+    const detail::BoardEntry& entry = engine.group().page().board.entries[engine.group().rank()];
+    const detail::CallLog& log = span != nullptr ? span->log() : engine.log();
+    Stats stats = {log.calls(), log.bytes(), detail::load_acquire(&entry.stalls),
+                   static_cast<double>(detail::load_acquire(&entry.stalled_ns)) / 1e9};
+    if (span != nullptr) {
+      stats.waits += span->steps().runner.stalls();
+      stats.wait_seconds += span->steps().runner.stalled().count();
+      stats.network_bytes = span->network().wire.bytes_sent();
+      stats.refused_messages = span->network().wire.refused() + span->network().mesh.refused();
+    }
+    return stats;
   });
 }
 
 std::vector<CallRecord> Communicator::recent_calls() const {
-  return self().observe([](Engine& engine) { return engine.log().recent(); });
+  return self().observe([](Engine& engine, Span* span) {
+    return (span != nullptr ? span->log() : engine.log()).recent();
+  });
 }
 
 }  // namespace kingpost

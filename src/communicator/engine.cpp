@@ -44,9 +44,10 @@ Terms agree(Group& group, const Terms& own) {
 
 }  // namespace
 
-void check_membership(int rank, int size, const Options& options) {
-  if (size < 1 || size > max_ranks) {
-    refuse("size: a communicator has 1 to ", max_ranks, " ranks, not ", size);
+void check_membership(int rank, int size, const Options& options, int size_limit) {
+  if (size < 1 || size > size_limit) {
+    refuse("size: a communicator has 1 to ", max_ranks, " ranks on a host and up to ",
+           max_job_ranks, " in all, not ", size);
   }
   if (rank < 0 || rank >= size) refuse("rank: ", rank, " is not from 0 to ", size - 1);
   if (!(options.timeout.count() > 0)) {

@@ -72,6 +72,6 @@ class Engine {
 };
 
 /// Throws std::invalid_argument for a rank, size or option that cannot be right.
-void check_membership(int rank, int size, const Options& options);
+void check_membership(int rank, int size, const Options& options, int size_limit = max_ranks);
 
 }  // namespace kingpost::detail

@@ -1,9 +1,12 @@
 // Regions in host memory, for CPU ranks and for GPUs that cannot reach each other.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "communicator/backend.hpp"
 
 namespace kingpost::detail {
+
+std::size_t host_page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
 Region share_host_memory(Group& group, const char* step, std::size_t bytes, bool own_view,
                          RankSet lost) {

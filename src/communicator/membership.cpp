@@ -1,12 +1,14 @@
-// Making communicators: from a launcher, a store or threads, and from one another.
+#include "communicator/membership.hpp"
+
 #include <algorithm>
 #include <exception>
 #include <numeric>
 #include <thread>
 
-#include "bootstrap/backoff.hpp"
 #include "bootstrap/survivors.hpp"
-#include "communicator/rank.hpp"
+#include "hosts/join.hpp"
+#include "hosts/span.hpp"
+#include "remote/company.hpp"
 #include "text.hpp"
 
 namespace kingpost {
@@ -66,28 +68,6 @@ std::vector<Communicator> join_locally(std::span<const Device> devices, const Op
   return communicators;
 }
 
-/// Rank 0 names the job, and says where its socket can be reached.
-std::string meet(Store& store, int rank, const Options& options) {
-  const std::string key = "kingpost/job";
-  if (rank == 0) {
-    std::string job = text(socket_scope(), "/", random_token());
-    store.set(key, job);
-    return job;
-  }
-  for (Backoff backoff;; backoff.pause()) {
-    if (const std::optional<std::string> job = store.get(key)) {
-      if (job->starts_with(socket_scope() + "/")) return *job;
-      throw Error(
-          text("init: rank ", rank, " is not on rank 0's host, or not in its network namespace"),
-          {rank});
-    }
-    if (is_interrupted(options)) throw Error(text("init: rank ", rank, " was interrupted"), {rank});
-    if (backoff.waited() > options.timeout) {
-      throw PeerTimeout("init: " + describe_timeout({0}, options.timeout.count()), {0});
-    }
-  }
-}
-
 bool leaves_out_live_rank(const Group& group, const std::vector<int>& members) {
   for (int rank = 0; rank < group.size(); ++rank) {
     if (!group.has_left(rank) && !std::ranges::binary_search(members, rank)) return true;
@@ -95,8 +75,9 @@ bool leaves_out_live_rank(const Group& group, const std::vector<int>& members) {
   return false;
 }
 
-Options options_for_child(const Group& parent, const std::string& suffix) {
-  Options options = parent.options();
+Options options_for_child(const Rank::Use& parent, const std::string& suffix) {
+  Options options = parent.span() != nullptr ? parent.span()->network().roster.options
+                                             : parent->group().options();
   options.name += suffix;
   return options;
 }
@@ -109,20 +90,62 @@ std::vector<Communicator> rigged_local(int size, Device device, const Options& o
   return join_locally(std::vector<Device>(size, device), options, rigging);
 }
 
+std::vector<int> members_of_split(const Rank::Use& parent, std::optional<int> color, int key) {
+  parent.throw_if_failed();
+  parent.wait_idle();
+  struct Choice {
+    int has_color;
+    int color;
+    int key;
+  };
+  const Company company(*parent, parent.span() != nullptr ? &parent.span()->network() : nullptr);
+  const std::vector<Choice> choices =
+      company.all_gather("split", Choice{color ? 1 : 0, color.value_or(0), key});
+  std::vector<int> members(choices.size());
+  std::iota(members.begin(), members.end(), 0);
+  std::erase_if(members, [&](int rank) {
+    return choices[rank].has_color == 0 || choices[rank].color != color;
+  });
+  std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank].key; });
+  return members;
+}
+
+Communicator join_members(const Rank::Use& parent, const std::vector<int>& members,
+                          const std::string& label, Options options) {
+  if (parent.span() == nullptr)
+    return join(parent->group().invite(members, label), parent->device(), options);
+  hosts::Network& network = parent.span()->network();
+  options.host = network.roster.options.host;
+  return hosts::join(*network.letters.meeting(members, label), parent->device(),
+                     std::move(options));
+}
+
 }  // namespace detail
 
 Communicator init(std::optional<Device> device, const Options& options) {
-  const detail::LaunchedRank launched = detail::read_launcher();
-  return detail::join({detail::make_socket_courier(), launched.job, launched.rank, launched.size},
-                      device, options);
+  const std::optional<detail::LaunchedRank> launched = detail::read_launcher();
+  if (!launched) {
+    throw Error(
+        "init: no launcher started this process. Start it with `kingpost run -n N`, torchrun, "
+        "mpirun "
+        "or srun, or use `local` for ranks in one process");
+  }
+  if (launched->spans_machines) return detail::hosts::join_machines(*launched, device, options);
+  const detail::Invitation invitation = {detail::make_socket_courier(), launched->job,
+                                         launched->rank, launched->size};
+  if (options.host.empty() && detail::HostSettings::from_environment().host.empty()) {
+    return detail::join(invitation, device, options);
+  }
+  detail::check_membership(invitation.rank, invitation.size, options);
+  return detail::hosts::join(*detail::net::meet_on_machine(invitation, options), device, options);
 }
 
 Communicator init(Store& store, int rank, int size, std::optional<Device> device,
                   const Options& options) {
-  detail::check_membership(rank, size, options);
-  return detail::join(
-      {detail::make_socket_courier(), detail::meet(store, rank, options), rank, size}, device,
-      options);
+  detail::check_membership(rank, size, options, max_job_ranks);
+  const std::string token = detail::HostSettings::from_environment().token;
+  return detail::hosts::join(*detail::net::meet_at_store(store, rank, size, token, options), device,
+                             options);
 }
 
 std::vector<Communicator> local(int size, Device device, const Options& options) {
@@ -135,27 +158,14 @@ std::vector<Communicator> local(std::span<const Device> devices, const Options& 
 
 std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
   const detail::Rank::Use engine(self());
-  detail::Group& group = engine->group();
-  group.throw_if_failed();
-  engine->backend().wait_idle();
-
-  struct Choice {
-    std::optional<int> color;
-    int key;
-  };
-  const std::vector<Choice> choices = group.all_gather("split", Choice{color, key});
+  const std::vector<int> members = detail::members_of_split(engine, color, key);
   const int number = ++self().splits;
   if (!color) return std::nullopt;
-  std::vector<int> members(size());
-  std::iota(members.begin(), members.end(), 0);
-  std::erase_if(members, [&](int rank) { return choices[rank].color != color; });
-  std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank].key; });
-
-  Options options = detail::options_for_child(group, detail::text("/split", number, ":", *color));
+  Options options = detail::options_for_child(engine, detail::text("/split", number, ":", *color));
   // The colours may share a GPU, and then all their blocks must fit on it together.
   options.max_blocks = max_blocks();
-  return detail::join(group.invite(members, detail::text("split ", number, " ", *color)), device(),
-                      options);
+  return detail::join_members(engine, members, detail::text("split ", number, " ", *color),
+                              options);
 }
 
 Communicator Communicator::shrink(std::span<const int> exclude, bool force) {
@@ -169,13 +179,15 @@ Communicator Communicator::shrink(std::span<const int> exclude, bool force) {
       detail::refuse("shrink: exclude has this rank, ", rank, "; to leave, close the communicator");
     }
   }
-  group.fail(
+  self().fail(
       {detail::ErrorKind::other,
        {},
        "",
        detail::text("rank ", rank(), " has called shrink; use the communicator that it returns")});
-  engine->backend().raise_alarm();
-  engine->backend().wait_idle();
+  engine.wait_idle();
+  const Options options = detail::options_for_child(engine, "/shrunk");
+  if (engine.span() != nullptr)
+    return detail::hosts::shrink(*engine.span(), exclude, force, options);
 
   const detail::RankSet excluded = detail::to_set({exclude.begin(), exclude.end()});
   for (;;) {
@@ -187,8 +199,7 @@ Communicator Communicator::shrink(std::span<const int> exclude, bool force) {
     }
     const std::uint64_t attempt = detail::load_acquire(&group.page().members[rank()].attempts);
     try {
-      return detail::join(group.invite(members, detail::text("shrink ", attempt)), device(),
-                          detail::options_for_child(group, "/shrunk"));
+      return detail::join_members(engine, members, detail::text("shrink ", attempt), options);
     } catch (const PeerLost&) {
       // Unless a member has gone, another attempt would fail in the same way.
       if (!detail::notices_departure(group, members)) throw;

@@ -5,6 +5,7 @@
 
 #include "communicator/arguments.hpp"
 #include "communicator/rank.hpp"
+#include "hosts/calls.hpp"
 #include "text.hpp"
 
 namespace kingpost {
@@ -82,6 +83,13 @@ void run(Rank& self, Operation operation, std::span<const Send> sends, std::span
   check_apart(operation, entries);
   check_own_messages(entries, self.index);
 
+  const CallRecord record = {0, operation,
+                             entries.empty() ? DataType::bits8 : entries[0].array.type,
+                             std::max(sent_bytes, received_bytes)};
+  if (engine.span() != nullptr) {
+    hosts::run_exchange(*engine.span(), record, sends, recvs, buffers, options);
+    return;
+  }
   const Workspace& workspace = engine->workspace();
   ExchangeWork work;
   work.operation = operation;
@@ -108,9 +116,7 @@ void run(Rank& self, Operation operation, std::span<const Send> sends, std::span
         static_cast<std::uint8_t>(std::clamp<std::size_t>(chunks, link.rings, workspace.rings));
     work.rings = std::max<int>(work.rings, link.rings);
   }
-  const DataType type = entries.empty() ? DataType::bits8 : entries[0].array.type;
-  engine->issue(work, {0, operation, type, std::max(sent_bytes, received_bytes)}, buffers,
-                options.stream);
+  engine->issue(work, record, buffers, options.stream);
 }
 
 }  // namespace

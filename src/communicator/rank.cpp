@@ -3,6 +3,8 @@
 #include <tuple>
 
 #include "bootstrap/backoff.hpp"
+#include "hosts/span.hpp"
+#include "remote/gateway.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -14,7 +16,22 @@ Rank::Rank(std::unique_ptr<Engine> engine)
       name(engine->group().options().name),
       max_blocks(engine->workspace().max_blocks),
       workspace_bytes(engine->workspace_bytes()),
-      engine_(std::move(engine)) {}
+      host_of(size),
+      own_engine_(std::move(engine)),
+      engine_(own_engine_.get()) {}
+
+Rank::Rank(std::unique_ptr<hosts::Span> span)
+    : index(span->network().rank),
+      size(span->network().size()),
+      device(span->engine().device()),
+      name(span->network().roster.options.name),
+      max_blocks(span->max_blocks()),
+      workspace_bytes(span->workspace_bytes()),
+      host_of(span->network().hosts.by_rank()),
+      span_(std::move(span)),
+      engine_(&span_->engine()) {}
+
+Rank::~Rank() = default;
 
 Rank::Use::Use(Rank& rank) : rank_(rank) {
   std::thread::id nobody;
@@ -23,25 +40,56 @@ Rank::Use::Use(Rank& rank) : rank_(rank) {
     throw Error(text("communicator \"", rank.name,
                      "\" is already in a call; use it from one thread at a time"));
   }
-  if (!rank.engine_) {
+  if (rank.engine_ == nullptr) {
     rank.user_.store({}, std::memory_order_release);
     rank.throw_closed();
   }
 }
 
+std::shared_ptr<Gateway> Rank::Use::gateway() const {
+  if (span() != nullptr) return span()->gateway();
+  if (!rank_.gateway_) rank_.gateway_ = std::make_shared<Gateway>(*rank_.engine_, nullptr);
+  return rank_.gateway_;
+}
+
+void Rank::Use::throw_if_failed() const {
+  span() != nullptr ? span()->network().throw_if_failed()
+                    : rank_.engine_->group().throw_if_failed();
+}
+
+void Rank::Use::wait_idle() const {
+  span() != nullptr ? span()->steps().wait_idle() : rank_.engine_->backend().wait_idle();
+}
+
+void Rank::Use::on_every_host(const char* step, const std::function<void()>& action) const {
+  throw_if_failed();
+  span() != nullptr ? span()->on_every_host(step, action) : action();
+}
+
 void Rank::throw_closed() const { throw Error(text("communicator \"", name, "\" is closed")); }
 
-void Rank::abort() noexcept {
+void Rank::fail(const Diagnosis& diagnosis) noexcept {
   const std::scoped_lock lock(mutex_);
-  if (!engine_) return;
-  engine_->group().fail({ErrorKind::other, {index}, "", text("rank ", index, " aborted it")});
-  engine_->backend().raise_alarm();
+  if (span_) {
+    // A cause that is still being looked into comes first.
+    if (!span_->network().has_failed()) span_->network().watch.fail(diagnosis);
+    span_->network().halt();
+  } else if (engine_ != nullptr) {
+    engine_->group().fail(diagnosis);
+    engine_->backend().raise_alarm();
+  }
+}
+
+void Rank::abort() noexcept {
+  fail({ErrorKind::other, {index}, "", text("rank ", index, " aborted it")});
 }
 
 void Rank::close() noexcept {
   if (getpid() != process_) {
     // A forked child has none of the threads, and must not speak for its parent.
-    std::ignore = engine_.release();
+    std::ignore = own_engine_.release();
+    std::ignore = span_.release();
+    engine_ = nullptr;
     return;
   }
   const std::thread::id self = std::this_thread::get_id();
@@ -53,13 +101,16 @@ void Rank::close() noexcept {
     if (user == self) return;
     backoff.pause();
   }
-  if (engine_) {
+  if (engine_ != nullptr) {
     try {
-      engine_->backend().wait_idle();
+      span_ ? span_->steps().wait_idle() : engine_->backend().wait_idle();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken device runs nothing.
     }
+    if (gateway_) gateway_->close();
     const std::scoped_lock lock(mutex_);
-    engine_.reset();
+    engine_ = nullptr;
+    span_.reset();
+    own_engine_.reset();
   }
   user_.store({}, std::memory_order_release);
 }

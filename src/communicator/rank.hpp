@@ -1,4 +1,4 @@
-// What a Communicator points to: an Engine until it is closed, and the rules for threads.
+// What a Communicator points to: an Engine or a Span until it is closed, and the rules for threads.
 #pragma once
 
 #include <unistd.h>
@@ -13,9 +13,20 @@
 
 namespace kingpost::detail {
 
+class Gateway;
+namespace hosts {
+class Span;
+}
+
 class Rank {
  public:
   explicit Rank(std::unique_ptr<Engine> engine);
+  explicit Rank(std::unique_ptr<hosts::Span> span);
+  Rank(const Rank&) = delete;
+  Rank& operator=(const Rank&) = delete;
+  Rank(Rank&&) = delete;
+  Rank& operator=(Rank&&) = delete;
+  ~Rank();
 
   /// These outlive `close`.
   const int index;
@@ -24,11 +35,13 @@ class Rank {
   const std::string name;
   const int max_blocks;
   const std::size_t workspace_bytes;
+  const std::vector<int> host_of;
 
   /// The `split` calls so far.
   int splits = 0;
 
-  /// The engine, for one thread at a time. Throws Error if it is closed or in use.
+  /// The engine of this host's ranks, for one thread at a time. Throws Error if it is closed or in
+  /// use.
   class Use {
    public:
     explicit Use(Rank& rank);
@@ -39,21 +52,33 @@ class Rank {
     ~Use() { rank_.user_.store({}, std::memory_order_release); }
 
     Engine& operator*() const { return *rank_.engine_; }
-    Engine* operator->() const { return rank_.engine_.get(); }
+    Engine* operator->() const { return rank_.engine_; }
+    /// Null if all ranks are on one host.
+    [[nodiscard]] hosts::Span* span() const { return rank_.span_.get(); }
+
+    [[nodiscard]] std::shared_ptr<Gateway> gateway() const;
+    void throw_if_failed() const;
+    /// Waits for the calls that were issued and not captured.
+    void wait_idle() const;
+    /// Runs a collective set-up step of this host's ranks. If it throws on any host, it does on
+    /// all.
+    void on_every_host(const char* step, const std::function<void()>& action) const;
 
    private:
     Rank& rank_;
   };
 
-  /// For the functions that any thread may call: `visit(engine)` runs while no thread closes it.
-  /// Throws Error if it is closed.
+  /// For the functions that any thread may call: `visit(engine, span)` runs while no thread closes
+  /// it. Throws Error if it is closed.
   template <class Visit>
   auto observe(Visit visit) const {
     const std::scoped_lock lock(mutex_);
-    if (!engine_) throw_closed();
-    return visit(*engine_);
+    if (engine_ == nullptr) throw_closed();
+    return visit(*engine_, span_.get());
   }
 
+  /// Halts all ranks.
+  void fail(const Diagnosis& diagnosis) noexcept;
   void abort() noexcept;
   void close() noexcept;
 
@@ -63,13 +88,19 @@ class Rank {
   const pid_t process_ = getpid();
   std::atomic<std::thread::id> user_;
   mutable std::mutex mutex_;
-  std::unique_ptr<Engine> engine_;
+  /// One of these two is set until it is closed.
+  std::unique_ptr<Engine> own_engine_;
+  std::unique_ptr<hosts::Span> span_;
+  Engine* engine_;
+  /// On one host, from its first use on.
+  std::shared_ptr<Gateway> gateway_;
 };
 
 /// The library's way into a Communicator.
 struct Access {
-  static Communicator make(std::unique_ptr<Engine> engine) {
-    return Communicator(std::make_unique<Rank>(std::move(engine)));
+  template <class Core>
+  static Communicator make(std::unique_ptr<Core> core) {
+    return Communicator(std::make_unique<Rank>(std::move(core)));
   }
   static Rank& rank(const Communicator& communicator) { return communicator.self(); }
 };

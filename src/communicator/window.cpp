@@ -3,20 +3,25 @@
 #include "text.hpp"
 
 namespace kingpost {
-namespace {
 
-const detail::WindowState* reachable(const detail::WindowState* state) {
-  if (state->peers.empty()) {
+void detail::require_reachable(const WindowState& state) {
+  if (state.peers.empty()) {
     throw Error(
         "window: its GPUs have no peer access, or KINGPOST_MEMORY is host, so no kernel can "
         "address a peer's share");
   }
-  return state;
 }
 
-}  // namespace
+Window::Window(std::shared_ptr<const detail::WindowState> state, bool spans_hosts)
+    : state_(std::move(state)), spans_hosts_(spans_hosts) {}
 
-Window::Window(std::shared_ptr<const detail::WindowState> state) : state_(std::move(state)) {}
+const detail::WindowState& Window::shared() const {
+  if (spans_hosts_) {
+    throw Error("window: shares on other hosts have no address here; reach them through `expose`");
+  }
+  require_reachable(*state_);
+  return *state_;
+}
 
 void* Window::data() const { return state_->data; }
 std::size_t Window::bytes() const { return state_->bytes; }
@@ -36,27 +41,39 @@ Array Window::array(std::size_t count, DataType type, std::size_t offset) const 
   return {state_->data + offset, count, type};
 }
 
-std::vector<void*> Window::peers() const { return reachable(state_.get())->peers; }
+std::vector<void*> Window::peers() const { return shared().peers; }
 
 ConstArray Window::peer_table() const {
-  return {reachable(state_.get())->table.get(), state_->peers.size(), DataType::int64};
+  return {shared().table.get(), state_->peers.size(), DataType::int64};
 }
 
 WindowHandle Window::handle() const {
-  return {reachable(state_.get())->table.get(), static_cast<int>(state_->peers.size())};
+  return {shared().table.get(), static_cast<int>(state_->peers.size())};
 }
 
 Window Communicator::window(std::size_t bytes) {
   const detail::Rank::Use engine(self());
-  engine->group().throw_if_failed();
-  return Window(engine->windows().create(bytes));
+  std::shared_ptr<const detail::WindowState> state;
+  engine.on_every_host("window", [&] { state = engine->windows().create(bytes); });
+  return {state, engine.span() != nullptr};
 }
 
 Window Communicator::adopt(std::span<void* const> peers, std::size_t bytes,
                            std::shared_ptr<void> owner) {
   const detail::Rank::Use engine(self());
-  engine->group().throw_if_failed();
-  return Window(engine->windows().adopt(peers, bytes, std::move(owner)));
+  if (std::ssize(peers) != size() && engine.span() != nullptr) {
+    detail::refuse("adopt: peers has ", peers.size(), " addresses; it needs one for each of the ",
+                   size(), " ranks");
+  }
+  std::vector<void*> on_host;
+  for (int peer = 0; peer < std::ssize(peers); ++peer) {
+    if (engine.span() == nullptr || hosts()[peer] == hosts()[rank()])
+      on_host.push_back(peers[peer]);
+  }
+  std::shared_ptr<const detail::WindowState> state;
+  engine.on_every_host("adopt",
+                       [&] { state = engine->windows().adopt(on_host, bytes, std::move(owner)); });
+  return {state, engine.span() != nullptr};
 }
 
 }  // namespace kingpost

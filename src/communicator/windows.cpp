@@ -155,6 +155,11 @@ WindowPlace Windows::find(const void* data, std::size_t bytes) const {
   return {};
 }
 
+bool Windows::owns(const WindowState& state) const {
+  return std::ranges::any_of(
+      entries_, [&](const Entry& entry) { return entry.state.lock().get() == &state; });
+}
+
 void Windows::seclude() {
   for (const Entry& entry : entries_) {
     if (entry.is_adopted || entry.state.expired()) continue;

@@ -26,6 +26,9 @@ struct WindowState {
   std::shared_ptr<const std::uint64_t> table;
 };
 
+/// Throws an Error unless it has `peers`.
+void require_reachable(const WindowState& state);
+
 class Windows {
  public:
   /// `local` is the rank's local memory on the device. Tables follow its LocalState.
@@ -37,6 +40,8 @@ class Windows {
   std::shared_ptr<const WindowState> create(std::size_t bytes);
   std::shared_ptr<const WindowState> adopt(std::span<void* const> peers, std::size_t bytes,
                                            std::shared_ptr<void> owner);
+
+  [[nodiscard]] bool owns(const WindowState& state) const;
 
   /// Sets the places of a call's buffers.
   void locate(Call& call) const {

@@ -1,8 +1,6 @@
 // The CPU back end: memfd regions, and calls that run on the caller's thread.
 #include "communicator/backend.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -20,7 +18,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(Group& group) : group_(group) {}
 
   Machine survey(const Settings& /*settings*/) override {
-    return {Topology::cpu, block_limit, 1, page_bytes()};
+    return {Topology::cpu, block_limit, 1, host_page_bytes()};
   }
 
   Region share_workspace(std::size_t bytes, Machine& /*machine*/, RankSet lost) override {
@@ -28,11 +26,15 @@ class CpuBackend final : public Backend {
   }
 
   Region share_window(std::size_t bytes) override {
-    return share_host_memory(group_, "window", round_up(bytes, page_bytes()), false);
+    return share_host_memory(group_, "window", round_up(bytes, host_page_bytes()), false);
   }
 
   std::shared_ptr<std::byte> allocate_local(std::size_t bytes) override {
     return Segment::create("kingpost-local", bytes)->new_mapping();
+  }
+
+  std::shared_ptr<std::byte> allocate_mapped(std::size_t bytes) override {
+    return allocate_local(bytes);
   }
 
   void attach(const Workspace& workspace) override {
@@ -85,8 +87,6 @@ class CpuBackend final : public Backend {
   void wait_idle() override {}
 
  private:
-  static std::size_t page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
-
   void set_all_bits(std::span<const NamedBuffer> buffers) {
     raise_alarm();
     for (const NamedBuffer& buffer : buffers) {

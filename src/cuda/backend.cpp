@@ -41,36 +41,23 @@ class ProfiledRange {
   nvtxDomainHandle_t domain_;
 };
 
-/// Lane 0 is the collectives'. Then each peer has one for sends and one for receives.
-constexpr std::array collective_lanes = {0};
-
 std::vector<int> lanes_of(const ExchangeWork& work) {
   std::vector<int> lanes;
   lanes.reserve(work.links.size());
-  for (const Link& link : work.links) lanes.push_back(1 + 2 * link.peer + (link.receiving ? 1 : 0));
+  for (const Link& link : work.links) lanes.push_back(message_lane(link.peer, link.receiving));
   return lanes;
 }
 
 class CudaBackend final : public Backend {
  public:
-  /// The GPU must be current.
+  /// The GPU must be current. It may outlive the group.
   CudaBackend(Group& group, const Gpu& gpu)
       : group_(group),
         gpu_(gpu),
         launcher_(gpu),
         fused_launcher_(launcher_),
         plain_order_(1 + 2 * group.size()),
-        captured_order_(1 + 2 * group.size()) {
-    check(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking), "create a CUDA stream");
-    check(cudaEventCreateWithFlags(&own_event_, cudaEventDisableTiming), "create a CUDA event");
-  }
-
-  /// It may outlive the group.
-  ~CudaBackend() override {
-    const BesideCapture guard(gpu_);
-    cudaEventDestroy(own_event_);
-    cudaStreamDestroy(own_stream_);
-  }
+        captured_order_(1 + 2 * group.size()) {}
 
   Machine survey(const Settings& settings) override {
     const BesideCapture guard(gpu_);
@@ -112,6 +99,11 @@ class CudaBackend final : public Backend {
     return cleared({allocate_on_gpu(gpu_, bytes), 0}, bytes).base;
   }
 
+  std::shared_ptr<std::byte> allocate_mapped(std::size_t bytes) override {
+    const BesideCapture guard(gpu_);
+    return detail::allocate_mapped(gpu_, bytes);
+  }
+
   void attach(const Workspace& workspace) override {
     const BesideCapture guard(gpu_);
     board_ = pin(gpu_, group_.segment().new_mapping(), offsetof(Page, version));
@@ -129,28 +121,23 @@ class CudaBackend final : public Backend {
 
   void store_to_all(std::uint32_t offset, std::uint64_t word) override {
     const BesideCapture guard(gpu_);
-    launcher_.store_to_all(workspace_, offset, word, own_stream_);
-    check(cudaStreamSynchronize(own_stream_), "write to the peers");
+    launcher_.store_to_all(workspace_, offset, word, own_.stream());
+    check(cudaStreamSynchronize(own_.stream()), "write to the peers");
   }
 
   void copy(void* destination, const void* source, std::size_t bytes) override {
     const BesideCapture guard(gpu_);
-    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, own_stream_),
+    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, own_.stream()),
           "copy to or from the GPU");
-    check(cudaStreamSynchronize(own_stream_), "copy to or from the GPU");
+    check(cudaStreamSynchronize(own_.stream()), "copy to or from the GPU");
   }
 
   bool admit(Operation operation, std::span<const NamedBuffer> buffers, Stream stream) override {
     const OnGpu guard(gpu_);
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    unsigned long long id = 0;
-    check(cudaStreamGetCaptureInfo(stream, &status, &id), "use the stream");
-    captured_ = status != cudaStreamCaptureStatusNone;
-    if (captured_) {
-      // Memory that the graph allocates does not exist yet, so pointers cannot be checked.
-      use_ = {stream, address_of(stream), id};
-      return true;
-    }
+    use_ = StreamUse::of(stream);
+    captured_ = use_.capture_id != 0;
+    // Memory that the graph allocates does not exist yet, so pointers cannot be checked.
+    if (captured_) return true;
     int ordinal = 0;
     check(cudaStreamGetDevice(stream, &ordinal), "use the stream");
     if (ordinal != gpu_.ordinal) {
@@ -158,8 +145,6 @@ class CudaBackend final : public Backend {
              ", but the communicator is on cuda:", gpu_.ordinal);
     }
     for (const NamedBuffer& buffer : buffers) check_memory(operation, buffer);
-    check(cudaStreamGetId(stream, &id), "use the stream");
-    use_ = {stream, id, 0};
     return false;
   }
 
@@ -189,10 +174,10 @@ class CudaBackend final : public Backend {
     // A copy from the board's halt word, which is set, needs no free SM.
     for (const std::uint64_t epoch : {0, 1}) {
       cudaMemcpyAsync(workspace_.alarm(workspace_.rank, epoch), &workspace_.board->halted,
-                      sizeof(std::uint64_t), cudaMemcpyDefault, own_stream_);
+                      sizeof(std::uint64_t), cudaMemcpyDefault, own_.stream());
     }
     for (Backoff backoff;
-         cudaStreamQuery(own_stream_) == cudaErrorNotReady && backoff.waited() < Seconds(0.1);) {
+         cudaStreamQuery(own_.stream()) == cudaErrorNotReady && backoff.waited() < Seconds(0.1);) {
       backoff.pause();
     }
   }
@@ -216,8 +201,8 @@ class CudaBackend final : public Backend {
   }
 
   Region cleared(Region region, std::size_t bytes) {
-    check(cudaMemsetAsync(region.of(group_.rank()), 0, bytes, own_stream_), "clear GPU memory");
-    check(cudaStreamSynchronize(own_stream_), "clear GPU memory");
+    check(cudaMemsetAsync(region.of(group_.rank()), 0, bytes, own_.stream()), "clear GPU memory");
+    check(cudaStreamSynchronize(own_.stream()), "clear GPU memory");
     return region;
   }
 
@@ -267,9 +252,8 @@ class CudaBackend final : public Backend {
     const bool detours =
         survey_.shares_context && (use_.stream == nullptr || use_.stream == cudaStreamLegacy);
     if (detours) {
-      check(cudaEventRecord(own_event_, use_.stream), "follow the default stream");
-      check(cudaStreamWaitEvent(own_stream_, own_event_, 0), "follow the default stream");
-      use_ = {own_stream_, ~std::uint64_t{0}, 0};
+      own_.follow(use_.stream);
+      use_ = {own_.stream(), ~std::uint64_t{0}, 0};
     }
     StreamOrder& order = captured_ ? captured_order_ : plain_order_;
     order.before(lanes, use_);
@@ -285,8 +269,7 @@ class CudaBackend final : public Backend {
   FusedLauncher fused_launcher_;
   std::shared_ptr<std::byte> board_;
   Workspace workspace_;
-  cudaStream_t own_stream_ = nullptr;
-  cudaEvent_t own_event_ = nullptr;
+  SideStream own_{gpu_};
   nvtxDomainHandle_t profiler_domain_ = nvtxDomainCreateA("kingpost");
   StreamOrder plain_order_;
   StreamOrder captured_order_;

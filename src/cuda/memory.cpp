@@ -144,6 +144,17 @@ std::optional<Region> share_gpu_memory(Group& group, const char* step, const Gpu
   return region;
 }
 
+std::shared_ptr<std::byte> allocate_mapped(const Gpu& gpu, std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+        text("allocate ", bytes, " bytes of pinned host memory"));
+  std::fill_n(static_cast<std::byte*>(memory), bytes, std::byte{0});
+  return {static_cast<std::byte*>(memory), [gpu](std::byte* address) {
+            const BesideCapture guard(gpu);
+            cudaFreeHost(address);
+          }};
+}
+
 std::shared_ptr<std::byte> pin(const Gpu& gpu, std::shared_ptr<std::byte> mapping,
                                std::size_t bytes) {
   std::byte* const host = mapping.get();

@@ -22,6 +22,9 @@ std::shared_ptr<std::byte> allocate_on_gpu(const Gpu& gpu, std::size_t bytes);
 std::optional<Region> share_gpu_memory(Group& group, const char* step, const Gpu& gpu,
                                        std::size_t bytes, RankSet lost = {});
 
+/// Zeroed, pinned host memory, which has the same address on the GPU.
+std::shared_ptr<std::byte> allocate_mapped(const Gpu& gpu, std::size_t bytes);
+
 /// Pins the start of a host mapping, and returns its address on the GPU, which keeps it alive.
 std::shared_ptr<std::byte> pin(const Gpu& gpu, std::shared_ptr<std::byte> mapping,
                                std::size_t bytes);

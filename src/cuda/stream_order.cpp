@@ -4,6 +4,33 @@
 
 namespace kingpost::detail {
 
+StreamUse StreamUse::of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, &id), "use the stream");
+  if (status != cudaStreamCaptureStatusNone)
+    return {stream, reinterpret_cast<std::uintptr_t>(stream), id + 1};
+  check(cudaStreamGetId(stream, &id), "use the stream");
+  return {stream, id, 0};
+}
+
+SideStream::SideStream(const Gpu& gpu) : gpu_(gpu) {
+  const BesideCapture guard(gpu_);
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a CUDA stream");
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create a CUDA event");
+}
+
+SideStream::~SideStream() {
+  const BesideCapture guard(gpu_);
+  cudaEventDestroy(event_);
+  cudaStreamDestroy(stream_);
+}
+
+void SideStream::order(cudaStream_t earlier, cudaStream_t later) const {
+  check(cudaEventRecord(event_, earlier), "order two streams");
+  check(cudaStreamWaitEvent(later, event_, 0), "order two streams");
+}
+
 StreamOrder::StreamOrder(int lanes) : marks_(lanes), last_(lanes) {
   for (Mark& mark : marks_) {
     check(cudaEventCreateWithFlags(&mark.event, cudaEventDisableTiming), "create a CUDA event");

@@ -17,8 +17,34 @@ struct StreamUse {
   cudaStream_t stream = nullptr;
   /// Tells streams apart, also when a handle is reused.
   std::uint64_t stream_id = 0;
-  /// Tells captures apart. Calls are ordered only within one.
+  /// Tells captures apart, and is 0 outside one. Calls are ordered only within one.
   std::uint64_t capture_id = 0;
+
+  static StreamUse of(cudaStream_t stream);
+};
+
+/// A stream of the library's own.
+class SideStream {
+ public:
+  explicit SideStream(const Gpu& gpu);
+  SideStream(const SideStream&) = delete;
+  SideStream& operator=(const SideStream&) = delete;
+  SideStream(SideStream&&) = delete;
+  SideStream& operator=(SideStream&&) = delete;
+  ~SideStream();
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  /// What comes next on this stream waits for what `other` has so far.
+  void follow(cudaStream_t other) const { order(other, stream_); }
+  /// The reverse.
+  void rejoin(cudaStream_t other) const { order(stream_, other); }
+
+ private:
+  void order(cudaStream_t earlier, cudaStream_t later) const;
+
+  Gpu gpu_;
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t event_ = nullptr;
 };
 
 class StreamOrder {

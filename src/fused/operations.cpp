@@ -8,6 +8,7 @@
 #include "communicator/rank.hpp"
 #include "communicator/reducers.hpp"
 #include "fused/norm_planner.hpp"
+#include "hosts/calls.hpp"
 #include "kingpost/protocol/roles.hpp"
 #include "text.hpp"
 
@@ -63,6 +64,13 @@ void run_interleaved(Rank& self, const Collective& collective, ConstArray x, Arr
            " ranks it needs ", wanted);
   }
   if (buffers_overlap(call)) refuse(name, ": x and out overlap; they must be separate buffers");
+  const std::array buffers = {NamedBuffer{"x", x.data, x.bytes()},
+                              NamedBuffer{"out", out.data, out.bytes(), out.data}};
+  if (engine.span() != nullptr) {
+    hosts::run_interleaved(*engine.span(), collective, x, out, input_run, output_run, buffers,
+                           options);
+    return;
+  }
 
   call.bytes = out.bytes() / self.size;
   work.interleave = {collective.input == Layout::whole ? call.bytes : input_run * size_of(x.type),
@@ -74,10 +82,7 @@ void run_interleaved(Rank& self, const Collective& collective, ConstArray x, Arr
   engine->windows().locate(call);
   call.signature.exposure = exposure_of(call, Action::copy) & exposes_input;
   engine->planner().plan(collective, work);
-  issue(*engine, work,
-        std::array{NamedBuffer{"x", x.data, x.bytes()},
-                   NamedBuffer{"out", out.data, out.bytes(), out.data}},
-        options);
+  issue(*engine, work, buffers, options);
 }
 
 /// The elements that lie together for one rank: of one token's heads, and of one sequence's tokens.
@@ -195,6 +200,10 @@ void Communicator::all_reduce_rms_norm(ConstArray x, Array residual, ConstArray 
       NamedBuffer{"weight", weight.data, weight.bytes()},
       NamedBuffer{"scale", scale.data, scale.bytes()}};
   check_norm_overlap(name_of(collective.operation), buffers);
+  if (engine.span() != nullptr) {
+    hosts::run_norm(*engine.span(), x, residual, weight, out, norm, buffers, options);
+    return;
+  }
 
   call.bytes = x.bytes();
   call.second_output = static_cast<std::byte*>(residual.data);

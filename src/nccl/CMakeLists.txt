@@ -13,6 +13,7 @@ add_library(kingpost-nccl SHARED
   membership.cpp
   memory.cpp
   messages.cpp
+  unique_id.cpp
   unsupported.cpp)
 add_library(kingpost::nccl ALIAS kingpost-nccl)
 target_include_directories(kingpost-nccl PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -5,6 +5,7 @@
 
 #include "bootstrap/watchdog.hpp"
 #include "communicator/rank.hpp"
+#include "hosts/span.hpp"
 
 namespace kingpost::nccl {
 namespace {
@@ -97,25 +98,28 @@ Options Comm::options(const std::string& name, const Comm* parent) const {
   return options;
 }
 
-void Comm::open(const detail::Invitation& invitation, const std::string& name, const Comm* parent) {
+void Comm::open(const Join& join, const std::string& name, const Comm* parent) {
   hold([&] {
     opening_parent_ = parent;
-    auto engine = std::make_unique<Engine>(invitation, device, options(name, parent));
+    Communicator joined = join(options(name, parent));
+    const detail::Rank::Use engine(Access::rank(joined));
     detail::Group& group = engine->group();
     // No rank's calls begin before every rank has allocated and loaded all that it needs.
-    group.all_or_none("set-up", [&] { assistant_ = make_assistant(device); });
+    engine.on_every_host("set-up", [&] {
+      group.all_or_none("set-up", [&] { assistant_ = make_assistant(device); });
+    });
     opening_parent_ = nullptr;
 
-    rank_ = group.rank();
-    size_ = group.size();
+    rank_ = joined.rank();
+    size_ = joined.size();
     token_ = group.page().token.get();
-    const auto members = std::span(group.page().members).first(size_);
+    const auto members = std::span(group.page().members).first(group.size());
     shares_context_ =
         device.is_cuda() && std::ranges::count_if(members, [&](const detail::Member& member) {
                               return member.process == getpid() &&
                                      member.device.get() == device.to_string();
                             }) > 1;
-    core_ = Access::make(std::move(engine));
+    core_ = std::move(joined);
     is_open_ = true;
     log(text("version ", version(), " stands in for NCCL as rank ", rank_, " of ", size_, " in \"",
              core_->name(), "\", on ", device.to_string()));
@@ -171,9 +175,12 @@ void Comm::check_memory(Operation operation, std::span<const detail::NamedBuffer
 
 void Comm::take_leave() const {
   if (!is_open_) return;
-  Access::rank(*core_).observe([this](Engine& engine) {
+  Access::rank(*core_).observe([](Engine& engine, detail::hosts::Span* span) {
     detail::Page& page = engine.group().page();
-    if (page.members[rank_].process == getpid()) mark_departure(page.board, rank_, detail::closed);
+    const int rank = engine.group().rank();
+    if (page.members[rank].process != getpid()) return;
+    if (span != nullptr) span->network().leave();
+    mark_departure(page.board, rank, detail::closed);
   });
 }
 

@@ -17,7 +17,6 @@
 #include "nccl/table.hpp"
 
 namespace kingpost::detail {
-struct Invitation;
 struct NamedBuffer;
 }  // namespace kingpost::detail
 
@@ -52,8 +51,8 @@ class Comm : public std::enable_shared_from_this<Comm> {
   /// Runs `work`, which `close` waits for. Throws instead if it has been closed.
   void hold(const std::function<void()>& work);
   /// Collective. Joins the other ranks. `parent`, which the caller holds, may end the wait too.
-  void open(const detail::Invitation& invitation, const std::string& name,
-            const Comm* parent = nullptr);
+  using Join = std::function<Communicator(const Options& options)>;
+  void open(const Join& join, const std::string& name, const Comm* parent = nullptr);
   /// Makes `state` throw `failure`, for a communicator that will never open.
   void abandon(std::exception_ptr failure);
   /// Refuses calls from now on.

@@ -1,33 +1,16 @@
 // The exported ways to make a communicator.
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
-#include "communicator/rank.hpp"
+#include "communicator/membership.hpp"
 #include "nccl/group.hpp"
+#include "nccl/unique_id.hpp"
 
 namespace kingpost::nccl {
 namespace {
 
 using detail::Access;
-using detail::Invitation;
 using detail::Rank;
-
-/// A unique id is text: this, the host's scope, a slash and a random token.
-constexpr std::string_view id_prefix = "kingpost-1/";
-
-std::string job_of(const ncclUniqueId& id) {
-  std::string job(id.bytes, strnlen(id.bytes, sizeof id.bytes));
-  if (!job.starts_with(id_prefix)) {
-    refuse("the unique id does not come from this library's ncclGetUniqueId; every process of the ",
-           "job must load the same version of Kingpost");
-  }
-  if (!job.starts_with(text(id_prefix, detail::socket_scope(), "/"))) {
-    refuse<InvalidUsage>("the unique id was made on another host, or in another network ",
-                         "namespace; a Kingpost communicator's ranks must share one");
-  }
-  return job;
-}
 
 /// Gives `comm` a handle at once, and returns the task in which `owner` opens it.
 Task opening(const std::shared_ptr<Comm>& owner, const std::shared_ptr<Comm>& comm,
@@ -47,26 +30,24 @@ Task opening(const std::shared_ptr<Comm>& owner, const std::shared_ptr<Comm>& co
           .lingers = !blocks};
 }
 
-Task joining(ncclComm*& handle, Invitation invitation, Device device, const Config& config) {
+Task joining(ncclComm*& handle, Comm::Join join, Device device, const Config& config) {
   const auto comm = std::make_shared<Comm>(device, config);
-  return opening(comm, comm, handle,
-                 [comm, invitation = std::move(invitation)] { comm->open(invitation, "nccl"); });
+  return opening(comm, comm, handle, [comm, join = std::move(join)] { comm->open(join, "nccl"); });
 }
 
 ncclResult_t init_rank(const char* function, ncclComm** comm, int size, int rank, int id_count,
                        const ncclUniqueId* ids, const ncclConfig_t* config) {
   return groupable(function, [&] {
     ncclComm*& handle = required(comm, "comm") = nullptr;
-    detail::check_membership(rank, size, {});
+    detail::check_membership(rank, size, {}, max_job_ranks);
     if (id_count < 1 || id_count > size) {
       refuse("nId is ", id_count, "; it must be from 1 to the number of ranks, ", size);
     }
-    // On one host, the first id serves all ranks.
-    const std::string job = job_of(required(ids, "commIds"));
-    for (int i = 1; i < id_count; ++i) job_of(ids[i]);
-    const Config asked = Config::read(config, {});
-    return submit({joining(handle, {detail::make_socket_courier(), job, rank, size},
-                           current_device(), asked)});
+    // The first id serves all ranks.
+    const Device device = current_device();
+    const Comm::Join join = join_by_id(required(ids, "commIds"), rank, size, device);
+    for (int i = 1; i < id_count; ++i) join_by_id(ids[i], rank, size, device);
+    return submit({joining(handle, join, device, Config::read(config, {}))});
   });
 }
 
@@ -87,28 +68,24 @@ std::shared_ptr<Comm> make_child(const Comm& parent, const ncclConfig_t* config)
 /// Collective among the ranks of the parent. Without a colour there is no `child`.
 void split(Comm& parent, Comm* child, int color, int key) {
   const Rank::Use engine(Access::rank(parent.core()));
-  detail::Group& group = engine->group();
-  group.throw_if_failed();
-  engine->backend().wait_idle();
-  const auto choices = group.all_gather("split", std::array{color, key});
+  const std::vector<int> members = detail::members_of_split(engine, color, key);
   const std::string label = text("split", parent.count_child("split"), ":", color);
   if (child == nullptr) return;
-  std::vector<int> members;
-  for (int rank = 0; rank < parent.size(); ++rank) {
-    if (choices[rank][0] == color) members.push_back(rank);
-  }
-  std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank][1]; });
-  child->open(group.invite(members, label), text(parent.core().name(), "/", label), &parent);
+  child->open(
+      [&](const Options& options) { return detail::join_members(engine, members, label, options); },
+      text(parent.core().name(), "/", label), &parent);
 }
 
 /// Collective among `members` alone. Unlike Communicator::shrink, it can leave the parent usable.
 void shrink(Comm& parent, Comm& child, const std::vector<int>& members, bool aborts) {
   if (aborts) parent.core().abort();
   const Rank::Use engine(Access::rank(parent.core()));
-  engine->backend().wait_idle();
-  const std::string label = "shrink to " + detail::rank_list(members);
-  child.open(engine->group().invite(members, text(label, " #", parent.count_child(label))),
-             parent.core().name() + "/shrunk", &parent);
+  engine.wait_idle();
+  std::string label = "shrink to " + detail::rank_list(members);
+  label += text(" #", parent.count_child(label));
+  child.open(
+      [&](const Options& options) { return detail::join_members(engine, members, label, options); },
+      parent.core().name() + "/shrunk", &parent);
 }
 
 std::vector<int> survivors(const Comm& parent, const int* excluded, int excluded_count) {
@@ -136,9 +113,8 @@ namespace detail = kingpost::detail;
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return guarded(__func__, [&] {
-    required(id, "uniqueId") = {};
-    text(id_prefix, detail::socket_scope(), "/", detail::random_token())
-        .copy(id->bytes, sizeof id->bytes);
+    required(id, "uniqueId");
+    *id = make_unique_id();
   });
 }
 
@@ -170,7 +146,9 @@ ncclResult_t ncclCommInitAll(ncclComm** comms, int size, const int* devices) {
     std::vector<Task> tasks;
     tasks.reserve(size);
     for (int rank = 0; rank < size; ++rank) {
-      tasks.push_back(joining(comms[rank], {courier, "local", rank, size}, chosen[rank], config));
+      tasks.push_back(joining(comms[rank],
+                              join_on_host({courier, "local", rank, size}, chosen[rank]),
+                              chosen[rank], config));
     }
     return submit(std::move(tasks));
   });

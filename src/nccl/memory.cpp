@@ -46,8 +46,10 @@ std::shared_ptr<Views> map_peers(Comm& comm, void* buffer, std::size_t bytes) {
   constexpr const char* step = "register";
   const detail::Rank::Use engine(detail::Access::rank(comm.core()));
   detail::Group& group = engine->group();
-  group.throw_if_failed();
-  engine->backend().wait_idle();
+  engine.throw_if_failed();
+  // Across hosts a registration succeeds, and calls are staged.
+  if (engine.span() != nullptr) return nullptr;
+  engine.wait_idle();
 
   /// Empty if the memory cannot be shared.
   struct Offer {

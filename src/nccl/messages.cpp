@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <numeric>
 
 #include "communicator/backend.hpp"
@@ -35,7 +36,7 @@ std::vector<std::size_t> Messages::assign_rounds() const {
   std::vector<std::size_t> rounds(calls_.size());
   if (calls_.size() <= detail::message_limit) return rounds;
 
-  std::array<std::array<std::size_t, 2>, max_ranks> earlier = {};
+  std::map<int, std::array<std::size_t, 2>> earlier;
   std::vector<std::size_t> levels;
   std::vector<std::size_t> level_sizes(calls_.size());
   for (const Call* call : calls_) {

@@ -8,7 +8,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "bootstrap/page.hpp"
 #include "text.hpp"
 
 namespace kingpost::detail {
@@ -28,9 +27,9 @@ std::optional<std::vector<fs::path>> list(const fs::path& folder) {
   return paths;
 }
 
-bool names_a_board(const fs::path& link) {
+bool names_memfd(const fs::path& link, const char* name) {
   std::error_code error;
-  return fs::read_symlink(link, error).native() == text("/memfd:", page_name, " (deleted)");
+  return fs::read_symlink(link, error).native() == text("/memfd:", name, " (deleted)");
 }
 
 }  // namespace
@@ -67,17 +66,17 @@ std::vector<int> family_of(int root) {
   return family;
 }
 
-std::optional<BoardFiles> open_boards(int process) {
+std::optional<BoardFiles> open_memfds(int process, const char* name) {
   const auto links = list(text("/proc/", process, "/fd"));
   if (!links) return std::nullopt;
   BoardFiles boards;
   for (const fs::path& link : *links) {
-    if (!names_a_board(link)) continue;
+    if (!names_memfd(link, name)) continue;
     // The number may have been reused since. O_PATH pins the file without opening it, which for a
     // pipe or a device would have effects.
     const Descriptor pinned(open(link.c_str(), O_PATH | O_CLOEXEC));
     const std::string own_link = text("/proc/self/fd/", pinned.get());
-    if (!pinned || !names_a_board(own_link)) continue;
+    if (!pinned || !names_memfd(own_link, name)) continue;
     Descriptor file(open(own_link.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
     struct stat status = {};
     if (file && fstat(file.get(), &status) == 0) boards.emplace(status.st_ino, std::move(file));

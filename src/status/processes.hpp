@@ -27,7 +27,7 @@ std::vector<int> family_of(int root);
 /// Read-only descriptors, by inode.
 using BoardFiles = std::map<ino_t, Descriptor>;
 
-/// The boards that a process holds. Nothing if its descriptors cannot be listed.
-std::optional<BoardFiles> open_boards(int process);
+/// The memfds of that name which a process holds. Nothing if its descriptors cannot be listed.
+std::optional<BoardFiles> open_memfds(int process, const char* name);
 
 }  // namespace kingpost::detail

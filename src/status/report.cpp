@@ -6,9 +6,11 @@
 #include <array>
 #include <chrono>
 #include <iomanip>
+#include <sstream>
 #include <thread>
 
 #include "bootstrap/diagnosis.hpp"
+#include "hosts/bulletin.hpp"
 #include "status/processes.hpp"
 #include "status/snapshot.hpp"
 #include "status/waits.hpp"
@@ -17,6 +19,7 @@
 namespace kingpost::detail {
 namespace {
 
+constexpr std::size_t bulletin_limit_bytes = std::size_t{256} << 10;
 constexpr std::chrono::milliseconds sampling_interval{100};
 
 using Row = std::array<std::string, 6>;
@@ -31,7 +34,7 @@ BoardFiles find_boards(int process) {
   BoardFiles boards;
   int unreadable = 0;
   for (const int member : family_of(process)) {
-    if (std::optional<BoardFiles> own = open_boards(member)) {
+    if (std::optional<BoardFiles> own = open_memfds(member, page_name)) {
       boards.merge(*own);
     } else if (look_up_process(member)) {
       unreadable = member;
@@ -53,7 +56,7 @@ std::string describe_presence(const Page& page, int rank, ino_t board) {
   const std::optional<ProcessFacts> facts = look_up_process(process);
   if (!facts || !facts->stopped) return "present";
   // In another PID namespace the number means another process.
-  const std::optional<BoardFiles> held = open_boards(process);
+  const std::optional<BoardFiles> held = open_memfds(process, page_name);
   return held && held->contains(board) ? "stopped" : "present";
 }
 
@@ -106,7 +109,9 @@ std::string describe_ranks(const Page& page, const std::vector<Wait>& waits, ino
 std::string describe_outcome(const Page& page, const std::vector<Wait>& waits) {
   std::string lines;
   if (page.judge != 0) {
-    lines = text("  failed: ", printable(page.members[page.judge - 1].verdict.message.get()), "\n");
+    const Verdict& verdict = page.members[page.judge - 1].verdict;
+    const Diagnosis diagnosis = {verdict.kind, {}, verdict.call.get(), verdict.cause.get()};
+    lines = text("  failed: ", printable(detail::describe(page.name.get(), diagnosis)), "\n");
   } else if (page.board.halted != 0 || page.board.halted_from_epoch != 0) {
     // A kernel has failed, and no rank's host has looked yet.
     const Diagnosis diagnosis = diagnose(page);
@@ -131,6 +136,30 @@ std::string describe_calls(const Page& page) {
   return lines;
 }
 
+/// One bulletin for each communicator that spans hosts: that of a process which is running, if any
+/// is.
+std::string describe_hosts(int process) {
+  std::map<std::string, std::string> by_communicator;
+  for (const int member : family_of(process)) {
+    const bool is_stopped = look_up_process(member).value_or(ProcessFacts()).stopped;
+    for (const auto& [inode, file] :
+         open_memfds(member, hosts::bulletin_name).value_or(BoardFiles())) {
+      std::string words(bulletin_limit_bytes, '\0');
+      if (pread(file.get(), words.data(), words.size() - 1, 0) <= 0) continue;
+      std::istringstream lines(words.substr(0, words.find('\0')));
+      std::string key;
+      std::getline(lines, key);
+      if (is_stopped && by_communicator.contains(key)) continue;
+      std::string& shown = by_communicator[key] = "";
+      for (std::string line; std::getline(lines, line);) shown += printable(line) + "\n";
+    }
+  }
+  std::string report;
+  for (const auto& [key, bulletin] : by_communicator)
+    report += (report.empty() ? "" : "\n") + bulletin;
+  return report;
+}
+
 }  // namespace
 
 std::string describe_job(int process, bool with_calls) {
@@ -139,7 +168,7 @@ std::string describe_job(int process, bool with_calls) {
   for (const auto& [board, file] : boards) first_look[board] = take_snapshot(file);
   std::this_thread::sleep_for(sampling_interval);
 
-  std::string report;
+  std::string report = describe_hosts(process);
   for (const auto& [board, file] : boards) {
     if (!report.empty()) report += '\n';
     const std::unique_ptr<const Page> earlier = std::move(first_look[board]);

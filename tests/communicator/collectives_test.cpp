@@ -7,7 +7,7 @@
 namespace kingpost::test {
 namespace {
 
-KINGPOST_TEST(Collectives, MatchTheReference, on::all) {
+KINGPOST_TEST(Collectives, MatchTheReference, on::all | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     EXPECT_EQ(rank.comm().rank(), rank.index());
     EXPECT_EQ(rank.comm().size(), 3);
@@ -36,7 +36,7 @@ void expect_sum_and_average(Rank& rank, std::size_t count) {
   x.expect_all((size + 1) / 2);
 }
 
-KINGPOST_TEST(Collectives, AwkwardSizes, on::fast) {
+KINGPOST_TEST(Collectives, AwkwardSizes, on::fast | on::hosts) {
   for (const int ranks : {1, 2, 3, 5, 7, 8}) {
     run(backend, ranks, [](Rank& rank) {
       for (const std::size_t count : {1, 7, 33, 1025, scaled(1'048'584, 65'544)}) {
@@ -54,7 +54,7 @@ KINGPOST_TEST(Collectives, AwkwardSizes, on::fast) {
   }
 }
 
-KINGPOST_TEST(Collectives, EveryRankCanBeRoot, on::each_device) {
+KINGPOST_TEST(Collectives, EveryRankCanBeRoot, on::each_device | on::hosts) {
   run(backend, 5, [](Rank& rank) {
     for (const Operation operation :
          {Operation::broadcast, Operation::reduce, Operation::gather, Operation::scatter}) {
@@ -67,7 +67,7 @@ KINGPOST_TEST(Collectives, EveryRankCanBeRoot, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Collectives, IgnoreTheBuffersOnlyARootUses, on::each_device) {
+KINGPOST_TEST(Collectives, IgnoreTheBuffersOnlyARootUses, on::each_device | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     constexpr DataType type = DataType::float32;
     const bool is_root = rank.index() == 1;
@@ -90,7 +90,7 @@ KINGPOST_TEST(Collectives, IgnoreTheBuffersOnlyARootUses, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Collectives, NothingToSend, on::fast) {
+KINGPOST_TEST(Collectives, NothingToSend, on::fast | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     Communicator& comm = rank.comm();
     const CallOptions options = rank.on_stream();
@@ -111,7 +111,7 @@ KINGPOST_TEST(Collectives, NothingToSend, on::fast) {
   });
 }
 
-KINGPOST_TEST(Collectives, ACallCanLowerTheBlockLimit, on::each_device) {
+KINGPOST_TEST(Collectives, ACallCanLowerTheBlockLimit, on::each_device | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     for (const Operation operation : collectives) {
       for (const int blocks : {1, 3, 2}) {
@@ -122,7 +122,7 @@ KINGPOST_TEST(Collectives, ACallCanLowerTheBlockLimit, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Collectives, AnyOrderIsExactForIntegers, on::each_device) {
+KINGPOST_TEST(Collectives, AnyOrderIsExactForIntegers, on::each_device | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     for (const Operation operation : reductions) {
       Trial trial(rank, {.operation = operation, .count = 70'001, .type = DataType::int32});
@@ -133,7 +133,7 @@ KINGPOST_TEST(Collectives, AnyOrderIsExactForIntegers, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Collectives, BarrierWaitsForTheLastRank, on::fast) {
+KINGPOST_TEST(Collectives, BarrierWaitsForTheLastRank, on::fast | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     for (int late = 0; late < rank.size(); ++late) {
       const std::string key = text("arrived-", late);

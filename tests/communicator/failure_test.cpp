@@ -8,7 +8,7 @@
 namespace kingpost::test {
 namespace {
 
-KINGPOST_TEST(Death, IsNoticedWithinASecond, on::all) {
+KINGPOST_TEST(Death, IsNoticedWithinASecond, on::all | on::hosts) {
   for (const int victim : {2, 0}) {
     if (victim == 0 && backend.gpu && backend.processes) break;
     run(backend, 4, [&](Rank& rank) {
@@ -29,7 +29,7 @@ KINGPOST_TEST(Death, IsNoticedWithinASecond, on::all) {
   }
 }
 
-KINGPOST_TEST(Death, EndsAReplayAndAReceive, on::most) {
+KINGPOST_TEST(Death, EndsAReplayAndAReceive, on::most | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     const Buffer buffer(rank.memory(), DataType::float32, 100);
     const auto replay = rank.capture([&] {
@@ -42,7 +42,7 @@ KINGPOST_TEST(Death, EndsAReplayAndAReceive, on::most) {
   });
 }
 
-KINGPOST_TEST(Death, ARankThatIsDoneMayCloseWhileOthersGoOn, on::most) {
+KINGPOST_TEST(Death, ARankThatIsDoneMayCloseWhileOthersGoOn, on::most | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     const Buffer message(rank.memory(), DataType::float32, repeat(DataType::float32, 10, 0));
     if (rank.index() == 0) rank.engine().fill(message.span<float>(), 4);
@@ -61,7 +61,7 @@ KINGPOST_TEST(Death, ARankThatIsDoneMayCloseWhileOthersGoOn, on::most) {
   });
 }
 
-KINGPOST_TEST(Abort, FromAnotherThreadEndsTheCallOnEveryRank, on::fast) {
+KINGPOST_TEST(Abort, FromAnotherThreadEndsTheCallOnEveryRank, on::fast | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     Trial trial(rank, {.count = 1000});
     rank.meet();
@@ -80,7 +80,8 @@ KINGPOST_TEST(Abort, FromAnotherThreadEndsTheCallOnEveryRank, on::fast) {
   });
 }
 
-KINGPOST_TEST(Abort, TheInterruptedCallbackEndsAWait, on::most) {
+KINGPOST_TEST(Abort, TheInterruptedCallbackEndsAWait,
+              on::most | on::cpu_host_processes | on::gpu_host_threads) {
   static thread_local std::optional<Stopwatch> pressed;
   Job job{.ranks = 3};
   job.options.interrupted = [] { return pressed && pressed->seconds() > 0.05; };

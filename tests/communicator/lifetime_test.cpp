@@ -9,7 +9,7 @@
 namespace kingpost::test {
 namespace {
 
-KINGPOST_TEST(Records, CountCallsAndTheLargerBuffer, on::most) {
+KINGPOST_TEST(Records, CountCallsAndTheLargerBuffer, on::most | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     EXPECT_EQ(rank.comm().stats().calls, 0U);
     EXPECT_TRUE(rank.comm().recent_calls().empty());
@@ -38,7 +38,7 @@ bool is_consistent(const std::vector<CallRecord>& records) {
   return records.size() <= 64;
 }
 
-KINGPOST_TEST(Records, KeepTheLast64AndCanBeReadFromAnotherThread, on::each_device) {
+KINGPOST_TEST(Records, KeepTheLast64AndCanBeReadFromAnotherThread, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Communicator& comm = rank.comm();
     std::atomic<int> torn_reads = 0;
@@ -60,7 +60,7 @@ KINGPOST_TEST(Records, KeepTheLast64AndCanBeReadFromAnotherThread, on::each_devi
   });
 }
 
-KINGPOST_TEST(Lifetime, AMovedCommunicatorCarriesOn, on::each_device) {
+KINGPOST_TEST(Lifetime, AMovedCommunicatorCarriesOn, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Communicator moved = std::move(rank.comm());
     expect_throw<std::exception>([&] { rank.comm().barrier(rank.on_stream()); });
@@ -70,7 +70,7 @@ KINGPOST_TEST(Lifetime, AMovedCommunicatorCarriesOn, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Lifetime, CloseWaitsForCallsButNotForPeers, on::most) {
+KINGPOST_TEST(Lifetime, CloseWaitsForCallsButNotForPeers, on::most | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Trial trial(rank, {.count = 500'000});
     if (rank.index() == 1) sleep_seconds(0.05);

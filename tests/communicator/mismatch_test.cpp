@@ -34,13 +34,13 @@ void expect_odd_one_out(const Backend& backend, int odd_rank, const Call& odd, c
   });
 }
 
-KINGPOST_TEST(Mismatch, Count, on::all) {
+KINGPOST_TEST(Mismatch, Count, on::all | on::hosts) {
   expect_odd_one_out(
       backend, 0, {.count = 1024}, {.count = 2048},
       {"(all_reduce)", "ranks disagree on count: rank 0 passed 1024, ranks 1, 2, 3 passed 2048"});
 }
 
-KINGPOST_TEST(Mismatch, NothingAgainstSomething, on::most) {
+KINGPOST_TEST(Mismatch, NothingAgainstSomething, on::most | on::hosts) {
   expect_odd_one_out(backend, 3, {.count = 0}, {.count = 8},
                      {"count", "rank 3 passed 0", "passed 8"});
 }
@@ -59,37 +59,37 @@ KINGPOST_TEST(Mismatch, NoRankWritesPastAShorterWindowBuffer, on::most) {
   expect_odd_one_out(backend, 2, shorter, call, {"count"});
 }
 
-KINGPOST_TEST(Mismatch, Type, on::most) {
+KINGPOST_TEST(Mismatch, Type, on::most | on::hosts) {
   expect_odd_one_out(backend, 1, {.count = 100, .type = DataType::int32}, {.count = 100},
                      {"type", "int32", "float32"});
 }
 
-KINGPOST_TEST(Mismatch, Operator, on::most) {
+KINGPOST_TEST(Mismatch, Operator, on::most | on::hosts) {
   expect_odd_one_out(backend, 2, {.count = 100, .op = Op::avg}, {.count = 100},
                      {"disagree on op", "avg", "sum"});
 }
 
-KINGPOST_TEST(Mismatch, Collective, on::most) {
+KINGPOST_TEST(Mismatch, Collective, on::most | on::hosts) {
   expect_odd_one_out(backend, 3, {.operation = Operation::all_gather, .count = 100}, {.count = 100},
                      {"all_gather", "all_reduce"});
   expect_odd_one_out(backend, 0, {.operation = Operation::barrier}, {.count = 100},
                      {"barrier", "all_reduce"});
 }
 
-KINGPOST_TEST(Mismatch, TwoRanksClaimToBeRoot, on::most) {
+KINGPOST_TEST(Mismatch, TwoRanksClaimToBeRoot, on::most | on::hosts) {
   expect_odd_one_out(backend, 1, {.operation = Operation::broadcast, .count = 100, .root = 1},
                      {.operation = Operation::broadcast, .count = 100, .root = 0},
                      {"root", "rank 1 passed 1", "passed 0"});
 }
 
-KINGPOST_TEST(Mismatch, BlockLimit, on::each_device) {
+KINGPOST_TEST(Mismatch, BlockLimit, on::each_device | on::cpu_host_threads | on::gpu_host_threads) {
   expect_odd_one_out(backend, 2, {.count = 1'000'000, .max_blocks = 1},
                      {.count = 1'000'000, .max_blocks = 2}, {"blocks"});
 }
 
 // Rank 3 swaps two counts. That shows in its pair with either of those ranks, and a rank outside
 // the pair learns of it by its next call.
-KINGPOST_TEST(Mismatch, VariableCountsWithTheSameSum, on::each_device) {
+KINGPOST_TEST(Mismatch, VariableCountsWithTheSameSum, on::each_device | on::hosts) {
   for (const bool gathers : {true, false}) {
     run(backend, 4, [&](Rank& rank) {
       Call call{.operation = gathers ? Operation::all_gather : Operation::reduce_scatter,
@@ -101,14 +101,19 @@ KINGPOST_TEST(Mismatch, VariableCountsWithTheSameSum, on::each_device) {
         trial.issue();
         rank.comm().barrier(rank.on_stream());
       };
-      expect_mismatch(rank, calls, {"count", "rank 3"}, [](const std::vector<int>& ranks) {
-        EXPECT_TRUE(ranks == (std::vector{0, 3}) || ranks == (std::vector{1, 3}));
+      expect_mismatch(rank, calls, {"count", "rank 3"}, [&](const std::vector<int>& ranks) {
+        // Hosts compare whole lists if they have them.
+        if (backend.spans_hosts && gathers) {
+          EXPECT_EQ(ranks, std::vector{3});
+        } else {
+          EXPECT_TRUE(ranks == (std::vector{0, 3}) || ranks == (std::vector{1, 3}));
+        }
       });
     });
   }
 }
 
-KINGPOST_TEST(Mismatch, InAGraph, on::cpu_threads | on::gpu_threads) {
+KINGPOST_TEST(Mismatch, InAGraph, on::cpu_threads | on::gpu_threads | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     Trial faulty(rank, {.count = rank.index() == 1 ? 10U : 20U});
     const auto replay = rank.capture([&] { faulty.issue(); });
@@ -138,13 +143,13 @@ void expect_pair_named(const Backend& backend, std::int64_t sent, Counting count
   });
 }
 
-KINGPOST_TEST(Mismatch, OneSideOfAPair, on::most) {
+KINGPOST_TEST(Mismatch, OneSideOfAPair, on::most | on::hosts) {
   expect_pair_named(backend, 0, Counting::host, false);
   expect_pair_named(backend, 8, Counting::device64, false);
   expect_pair_named(backend, 2'000'000, Counting::host, false);
 }
 
-KINGPOST_TEST(Mismatch, MoreArrivesThanTheOutputHolds, on::each_device) {
+KINGPOST_TEST(Mismatch, MoreArrivesThanTheOutputHolds, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     const std::vector<std::int64_t> send_counts{4, 8};
     const Buffer x(rank.memory(), DataType::float32, 12);
@@ -161,7 +166,7 @@ KINGPOST_TEST(Mismatch, MoreArrivesThanTheOutputHolds, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Mismatch, BadCountsOnTheDevice, on::each_device) {
+KINGPOST_TEST(Mismatch, BadCountsOnTheDevice, on::each_device | on::hosts) {
   for (const std::int64_t bad : {std::int64_t{-1}, std::int64_t{5}, std::int64_t{1} << 62}) {
     run(backend, 2, [&](Rank& rank) {
       const Buffer counts(
@@ -179,7 +184,7 @@ KINGPOST_TEST(Mismatch, BadCountsOnTheDevice, on::each_device) {
   }
 }
 
-KINGPOST_TEST(Mismatch, BadOffsetsOnTheDevice, on::each_device) {
+KINGPOST_TEST(Mismatch, BadOffsetsOnTheDevice, on::each_device | on::hosts) {
   for (const std::int64_t bad : {-1, 3, 5}) {
     run(backend, 2, [&](Rank& rank) {
       const std::vector<std::int64_t> fours{4, 4};
@@ -201,7 +206,7 @@ KINGPOST_TEST(Mismatch, BadOffsetsOnTheDevice, on::each_device) {
   }
 }
 
-KINGPOST_TEST(Mismatch, TheEndsOfAMessage, on::most) {
+KINGPOST_TEST(Mismatch, TheEndsOfAMessage, on::most | on::hosts) {
   for (const bool types_differ : {false, true}) {
     run(backend, 2, [&](Rank& rank) {
       const Buffer x(rank.memory(), DataType::float32, 200);

@@ -61,7 +61,7 @@ class Messages {
 
 constexpr std::size_t large_bytes = scaled(20 * mebibyte, 2 * mebibyte) + 3;
 
-KINGPOST_TEST(PointToPoint, MessagesOfAnySizeArriveInOrder, on::all) {
+KINGPOST_TEST(PointToPoint, MessagesOfAnySizeArriveInOrder, on::all | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     rank.open_window(mebibyte);
     for (const int from : {0, 1}) {
@@ -76,7 +76,7 @@ KINGPOST_TEST(PointToPoint, MessagesOfAnySizeArriveInOrder, on::all) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, ManySmallMessagesWaitForASlowReceiver, on::fast) {
+KINGPOST_TEST(PointToPoint, ManySmallMessagesWaitForASlowReceiver, on::fast | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     Messages messages(rank);
     for (int index = 0; index < 300; ++index) messages.add(1 + index % 2, 0, index % 50);
@@ -86,7 +86,7 @@ KINGPOST_TEST(PointToPoint, ManySmallMessagesWaitForASlowReceiver, on::fast) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, ARingExchangesMoreThanItsBuffersHold, on::fast) {
+KINGPOST_TEST(PointToPoint, ARingExchangesMoreThanItsBuffersHold, on::fast | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     Messages messages(rank);
     for (int from = 0; from < 3; ++from) messages.add(from, (from + 1) % 3, large_bytes);
@@ -98,7 +98,7 @@ KINGPOST_TEST(PointToPoint, ARingExchangesMoreThanItsBuffersHold, on::fast) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, EveryPairExchangesAndEachRankWithItself, on::fast) {
+KINGPOST_TEST(PointToPoint, EveryPairExchangesAndEachRankWithItself, on::fast | on::hosts) {
   for (const int ranks : {1, 8}) {
     run(backend, ranks, [](Rank& rank) {
       Messages messages(rank);
@@ -113,7 +113,7 @@ KINGPOST_TEST(PointToPoint, EveryPairExchangesAndEachRankWithItself, on::fast) {
   }
 }
 
-KINGPOST_TEST(PointToPoint, TheLongestAndTheEmptyExchange, on::each_device) {
+KINGPOST_TEST(PointToPoint, TheLongestAndTheEmptyExchange, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Messages messages(rank);
     messages.exchange();
@@ -123,7 +123,7 @@ KINGPOST_TEST(PointToPoint, TheLongestAndTheEmptyExchange, on::each_device) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, AnExchangeMeetsSingleCalls, on::each_device) {
+KINGPOST_TEST(PointToPoint, AnExchangeMeetsSingleCalls, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Messages messages(rank);
     for (const std::size_t count : {3'000'000, 10, 70'000}) messages.add(0, 1, count);
@@ -138,7 +138,7 @@ KINGPOST_TEST(PointToPoint, AnExchangeMeetsSingleCalls, on::each_device) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, TheEndsMayUseDifferentBlockLimits, on::each_device) {
+KINGPOST_TEST(PointToPoint, TheEndsMayUseDifferentBlockLimits, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Messages messages(rank);
     messages.add(0, 1, 3'000'000);
@@ -149,7 +149,7 @@ KINGPOST_TEST(PointToPoint, TheEndsMayUseDifferentBlockLimits, on::each_device) 
   });
 }
 
-KINGPOST_TEST(PointToPoint, InterleavesWithCollectives, on::fast) {
+KINGPOST_TEST(PointToPoint, InterleavesWithCollectives, on::fast | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     for (int round = 0; round < 24; ++round) {
       const std::size_t count = round % 3 == 0 ? scaled(100'000, 5'000) : 50;
@@ -167,7 +167,8 @@ KINGPOST_TEST(PointToPoint, InterleavesWithCollectives, on::fast) {
   });
 }
 
-KINGPOST_TEST(PointToPoint, AnExchangeReplaysFromAGraph, on::cpu_threads | on::gpu_threads) {
+KINGPOST_TEST(PointToPoint, AnExchangeReplaysFromAGraph,
+              on::cpu_threads | on::gpu_threads | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     Messages captured(rank);
     for (int index = 0; index < 200; ++index) captured.add(index % 2, 1 - index % 2, index * 50UL);

@@ -36,7 +36,7 @@ void lose(Rank& rank, int victim) {
   rank.meet();
 }
 
-KINGPOST_TEST(Shrink, LeavesOutADeadRank, on::fast) {
+KINGPOST_TEST(Shrink, LeavesOutADeadRank, on::fast | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     lose(rank, 2);
     const Stopwatch stopwatch;
@@ -47,7 +47,8 @@ KINGPOST_TEST(Shrink, LeavesOutADeadRank, on::fast) {
   });
 }
 
-KINGPOST_TEST(Shrink, NeedsNeitherRankZeroNorTheOldCommunicator, on::most | on::gpu_processes) {
+KINGPOST_TEST(Shrink, NeedsNeitherRankZeroNorTheOldCommunicator,
+              on::most | on::gpu_processes | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     lose(rank, 0);
     Communicator smaller = shrink(rank);
@@ -62,7 +63,7 @@ KINGPOST_TEST(Shrink, NeedsNeitherRankZeroNorTheOldCommunicator, on::most | on::
   });
 }
 
-KINGPOST_TEST(Shrink, ASecondRankDiesMeanwhile, on::most) {
+KINGPOST_TEST(Shrink, ASecondRankDiesMeanwhile, on::most | on::hosts) {
   for (const int second : {0, 4}) {
     run(backend, 5, [&](Rank& rank) {
       lose(rank, 2);
@@ -99,7 +100,7 @@ KINGPOST_TEST(Shrink, ARankIsKilledInsideIt, on::cpu_processes) {
   }
 }
 
-KINGPOST_TEST(Shrink, OneCallersExclusionBindsAll, on::most) {
+KINGPOST_TEST(Shrink, OneCallersExclusionBindsAll, on::most | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     if (rank.index() == 1) {
       expect_throw<Error>([&] { (void)shrink(rank); });
@@ -110,7 +111,7 @@ KINGPOST_TEST(Shrink, OneCallersExclusionBindsAll, on::most) {
   });
 }
 
-KINGPOST_TEST(Shrink, ARankThatWakesUpLaterCorruptsNothing, on::most) {
+KINGPOST_TEST(Shrink, ARankThatWakesUpLaterCorruptsNothing, on::most | on::hosts) {
   for (const bool excluded : {true, false}) {
     run(backend, impatient(backend, 4), [&](Rank& rank) {
       rank.open_window(4 * mebibyte);
@@ -134,7 +135,7 @@ KINGPOST_TEST(Shrink, ARankThatWakesUpLaterCorruptsNothing, on::most) {
   }
 }
 
-KINGPOST_TEST(Shrink, AMinorityNeedsForce, on::cpu_threads | on::cpu_processes) {
+KINGPOST_TEST(Shrink, AMinorityNeedsForce, on::cpu_threads | on::cpu_processes | on::hosts) {
   run(backend, impatient(backend, 3), [](Rank& rank) {
     if (rank.index() != 1) return;
     expect_throw<Error>([&] { (void)shrink(rank); }, {"force"});
@@ -146,7 +147,7 @@ KINGPOST_TEST(Shrink, AMinorityNeedsForce, on::cpu_threads | on::cpu_processes) 
   });
 }
 
-KINGPOST_TEST(Shrink, KeepsEveryRankAfterAMismatch, on::most) {
+KINGPOST_TEST(Shrink, KeepsEveryRankAfterAMismatch, on::most | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     expect_throw<CallMismatch>([&] { check(rank, {.count = rank.index() == 0 ? 4U : 8U}); });
     Communicator same = shrink(rank);

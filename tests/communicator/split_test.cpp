@@ -18,7 +18,7 @@ void expect_members(Rank& rank, Communicator& group, const std::vector<int>& mem
   EXPECT_EQ(members.at(group.rank()), rank.index());
 }
 
-KINGPOST_TEST(Split, OrdersByKeyAndThenByRank, on::fast) {
+KINGPOST_TEST(Split, OrdersByKeyAndThenByRank, on::fast | on::hosts) {
   run(backend, 6, [](Rank& rank) {
     const int index = rank.index();
     const std::optional<int> color = index == 3 ? std::nullopt : std::optional(index % 2 * 1000);
@@ -34,7 +34,7 @@ KINGPOST_TEST(Split, OrdersByKeyAndThenByRank, on::fast) {
   });
 }
 
-KINGPOST_TEST(Split, GroupsSplitAgainAndOutliveTheirParent, on::most) {
+KINGPOST_TEST(Split, GroupsSplitAgainAndOutliveTheirParent, on::most | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     Communicator pair = rank.comm().split(rank.index() / 2).value();
     Communicator alone = pair.split(pair.rank()).value();
@@ -63,7 +63,7 @@ KINGPOST_TEST(Split, CommunicatorsProgressIndependently, on::gpu_threads | on::g
   });
 }
 
-KINGPOST_TEST(Split, AGroupFailsAlone, on::most) {
+KINGPOST_TEST(Split, AGroupFailsAlone, on::most | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     Communicator pair = rank.comm().split(rank.index() / 2).value();
     if (rank.index() == 0) pair.abort();

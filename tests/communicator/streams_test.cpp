@@ -23,7 +23,7 @@ void replay_and_verify(Rank& rank, const std::function<void()>& replay,
   for (const Trial* trial : trials) trial->verify();
 }
 
-KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs) {
+KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     rank.open_window(4 * mebibyte);
     Trial alone(rank, {.count = 100});
@@ -47,7 +47,8 @@ KINGPOST_TEST(Graphs, ReplaysGiveFreshResults, with_graphs) {
   });
 }
 
-KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays, on::cpu_threads | on::gpu_threads) {
+KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays,
+              on::cpu_threads | on::gpu_threads | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     rank.open_window(4 * mebibyte);
     for (const Plan& plan : each_route()) {
@@ -70,7 +71,8 @@ KINGPOST_TEST(Graphs, EveryCollectiveAndRouteReplays, on::cpu_threads | on::gpu_
   });
 }
 
-KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause, with_graphs | on::gpu_processes) {
+KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause,
+              with_graphs | on::gpu_processes | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     const std::size_t steps = rank.backend().processes ? 5 : 200;
     const Tally tally(rank, steps);
@@ -88,7 +90,7 @@ KINGPOST_TEST(Graphs, ReplaysFollowEachOtherWithoutAPause, with_graphs | on::gpu
   });
 }
 
-KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs) {
+KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     constexpr std::int64_t large = scaled(150'000, 15'000);
     const std::array<std::vector<std::int64_t>, 4> rows{
@@ -119,7 +121,8 @@ KINGPOST_TEST(Graphs, CountsOnTheDeviceChangeBetweenReplays, with_graphs) {
   });
 }
 
-KINGPOST_TEST(Graphs, ACapturedCallRunsOnlyWhenReplayedAndCountsOnce, on::gpu_threads) {
+KINGPOST_TEST(Graphs, ACapturedCallRunsOnlyWhenReplayedAndCountsOnce,
+              on::gpu_threads | on::gpu_host_threads) {
   run(backend, 2, [](Rank& rank) {
     const Buffer x(rank.memory(), DataType::float32, 10);
     const auto replay =
@@ -148,7 +151,7 @@ KINGPOST_TEST(Graphs, ACallBesideARunningReplayFailsClearly, on::gpu_threads) {
   });
 }
 
-KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs) {
+KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     for (const std::size_t count : {100, 300'000}) {
       for (int round = 0; round < 4; ++round) {
@@ -165,7 +168,8 @@ KINGPOST_TEST(Streams, CallsOnTwoStreamsRunInTheOrderIssued, with_graphs) {
   });
 }
 
-KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream, with_graphs | on::gpu_each_process) {
+KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream,
+              with_graphs | on::gpu_each_process | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     for (const std::size_t count : {100, 300'000, 7}) {
       Trial trial(rank, {.count = count}, rank.next_seed());
@@ -177,7 +181,7 @@ KINGPOST_TEST(Streams, RanksMayUseTheDefaultStream, with_graphs | on::gpu_each_p
   });
 }
 
-KINGPOST_TEST(Streams, AConsumerThatStartsEarlySeesOnlyTheResult, with_graphs) {
+KINGPOST_TEST(Streams, AConsumerThatStartsEarlySeesOnlyTheResult, with_graphs | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     constexpr std::size_t steps = 6;
     rank.open_window(4 * mebibyte);

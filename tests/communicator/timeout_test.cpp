@@ -8,7 +8,7 @@
 namespace kingpost::test {
 namespace {
 
-KINGPOST_TEST(Timeout, NamesTheRankThatSkipsACall, on::all) {
+KINGPOST_TEST(Timeout, NamesTheRankThatSkipsACall, on::all | on::hosts) {
   Job job = impatient(backend, 4);
   job.options.name = "tensor-parallel";
   run(backend, job, [&](Rank& rank) {
@@ -30,7 +30,7 @@ KINGPOST_TEST(Timeout, NamesTheRankThatSkipsACall, on::all) {
   });
 }
 
-KINGPOST_TEST(Timeout, EndsLargeCallsAndNamesEveryAbsentRank, on::most) {
+KINGPOST_TEST(Timeout, EndsLargeCallsAndNamesEveryAbsentRank, on::most | on::hosts) {
   for (const Plan& plan : each_mode()) {
     if (plan.mode == "packet") continue;
     run(backend, impatient(backend, 4), [&](Rank& rank) {
@@ -45,7 +45,7 @@ KINGPOST_TEST(Timeout, EndsLargeCallsAndNamesEveryAbsentRank, on::most) {
   }
 }
 
-KINGPOST_TEST(Timeout, InAGraphPoisonsEveryLaterCallAndReplay, on::gpu) {
+KINGPOST_TEST(Timeout, InAGraphPoisonsEveryLaterCallAndReplay, on::gpu | on::gpu_host_threads) {
   run(backend, impatient(backend, 4), [](Rank& rank) {
     std::list<Trial> trials;
     for (int call = 1; call <= 10; ++call) trials.emplace_back(rank, Call{.count = 100}, call);
@@ -76,7 +76,7 @@ KINGPOST_TEST(Timeout, InAGraphPoisonsEveryLaterCallAndReplay, on::gpu) {
 }
 
 // Ranks 0 and 3 wait in a collective for rank 1, which waits for a message from rank 2.
-KINGPOST_TEST(Timeout, DoesNotBlameARankThatWasOnlyWaiting, on::most) {
+KINGPOST_TEST(Timeout, DoesNotBlameARankThatWasOnlyWaiting, on::most | on::hosts) {
   run(backend, impatient(backend, 4), [](Rank& rank) {
     const Buffer message(rank.memory(), DataType::float32, 10);
     Trial trial(rank, {.count = 10});
@@ -94,7 +94,7 @@ KINGPOST_TEST(Timeout, DoesNotBlameARankThatWasOnlyWaiting, on::most) {
   });
 }
 
-KINGPOST_TEST(Timeout, FollowsAChainOfMessagesToItsEnd, on::most) {
+KINGPOST_TEST(Timeout, FollowsAChainOfMessagesToItsEnd, on::most | on::hosts) {
   run(backend, impatient(backend, 3), [](Rank& rank) {
     const Buffer message(rank.memory(), DataType::bits8, scaled(40, 20) * mebibyte);
     rank.meet();
@@ -108,7 +108,7 @@ KINGPOST_TEST(Timeout, FollowsAChainOfMessagesToItsEnd, on::most) {
   });
 }
 
-KINGPOST_TEST(Timeout, NamesRanksThatWaitForEachOther, on::most) {
+KINGPOST_TEST(Timeout, NamesRanksThatWaitForEachOther, on::most | on::hosts) {
   run(backend, impatient(backend, 2), [](Rank& rank) {
     const Buffer message(rank.memory(), DataType::float32, 10);
     const auto call = [&] {
@@ -119,7 +119,7 @@ KINGPOST_TEST(Timeout, NamesRanksThatWaitForEachOther, on::most) {
   });
 }
 
-KINGPOST_TEST(Timeout, EndsAWindowOrASplitThatARankSkips, on::most) {
+KINGPOST_TEST(Timeout, EndsAWindowOrASplitThatARankSkips, on::most | on::hosts) {
   for (const bool window : {true, false}) {
     run(backend, impatient(backend, 3), [&](Rank& rank) {
       if (rank.index() == 1) return;
@@ -135,7 +135,8 @@ KINGPOST_TEST(Timeout, EndsAWindowOrASplitThatARankSkips, on::most) {
   }
 }
 
-KINGPOST_TEST(Timeout, ARankThatIsOnlyLateIsWaitedFor, on::cpu_processes | on::gpu_threads) {
+KINGPOST_TEST(Timeout, ARankThatIsOnlyLateIsWaitedFor,
+              on::cpu_processes | on::gpu_threads | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     const double late_seconds = rank.backend().gpu ? 1.2 : 3;
     if (rank.index() == 1) sleep_seconds(late_seconds);
@@ -149,7 +150,7 @@ KINGPOST_TEST(Timeout, ARankThatIsOnlyLateIsWaitedFor, on::cpu_processes | on::g
   });
 }
 
-KINGPOST_TEST(Timeout, AppliesToEachWaitAndNotToIdleTime, on::each_device) {
+KINGPOST_TEST(Timeout, AppliesToEachWaitAndNotToIdleTime, on::each_device | on::hosts) {
   const Job job = impatient(backend, 2);
   run(backend, job, [&](Rank& rank) {
     Trial trial(rank, {.count = 10});

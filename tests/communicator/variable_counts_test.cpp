@@ -6,7 +6,7 @@ namespace {
 
 constexpr std::size_t window_bytes = 4 * mebibyte;
 
-KINGPOST_TEST(VariableCounts, MatchTheReference, on::fast) {
+KINGPOST_TEST(VariableCounts, MatchTheReference, on::fast | on::hosts) {
   for (const int ranks : {1, 4}) {
     run(backend, ranks, [](Rank& rank) {
       rank.open_window(window_bytes);
@@ -31,7 +31,7 @@ KINGPOST_TEST(VariableCounts, MatchTheReference, on::fast) {
   }
 }
 
-KINGPOST_TEST(VariableCounts, InPlace, on::each_device) {
+KINGPOST_TEST(VariableCounts, InPlace, on::each_device | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     rank.open_window(window_bytes);
     for (const Plan& plan : each_route()) {
@@ -48,7 +48,7 @@ KINGPOST_TEST(VariableCounts, InPlace, on::each_device) {
   });
 }
 
-KINGPOST_TEST(VariableCounts, OffsetsAndLearnedCounts, on::fast) {
+KINGPOST_TEST(VariableCounts, OffsetsAndLearnedCounts, on::fast | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     rank.open_window(window_bytes);
     for (const Plan& plan : each_route()) {
@@ -71,7 +71,7 @@ KINGPOST_TEST(VariableCounts, OffsetsAndLearnedCounts, on::fast) {
   });
 }
 
-KINGPOST_TEST(VariableCounts, SomeRanksHaveNothing, on::fast) {
+KINGPOST_TEST(VariableCounts, SomeRanksHaveNothing, on::fast | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     rank.open_window(window_bytes);
     const std::vector<std::int64_t> rank_2_idle{1, 2, 0, 3, 4, 5, 0, 6, 0, 0, 0, 0, 7, 8, 0, 9};
@@ -152,7 +152,7 @@ KINGPOST_TEST(VariableCounts, ARankWithOnlyShortPairsLeavesTheOthersDirect, on::
   });
 }
 
-KINGPOST_TEST(VariableCounts, HostCountsAreReadBeforeTheCallReturns, on::each_device) {
+KINGPOST_TEST(VariableCounts, HostCountsAreReadBeforeTheCallReturns, on::each_device | on::hosts) {
   run(backend, 2, [](Rank& rank) {
     constexpr DataType type = DataType::float32;
     std::vector<std::int64_t> counts{2, 5};

@@ -70,7 +70,8 @@ void check_gather(Rank& rank, std::size_t rows, std::size_t columns, Setting set
              "out");
 }
 
-KINGPOST_TEST(Interleaved, PutsEveryElementInItsPlaceInEveryMode, on::most | on::gpu_host_memory) {
+KINGPOST_TEST(Interleaved, PutsEveryElementInItsPlaceInEveryMode,
+              on::most | on::gpu_host_memory | on::hosts) {
   for (const std::size_t ranks : scaled<std::vector<std::size_t>>({1, 2, 3, 8}, {3})) {
     run(backend, static_cast<int>(ranks), [&](Rank& rank) {
       rank.open_window(4 * mebibyte);
@@ -86,7 +87,7 @@ KINGPOST_TEST(Interleaved, PutsEveryElementInItsPlaceInEveryMode, on::most | on:
         check_gather(rank, 70, 3, {DataType::bfloat16, plan.place(), odd});
         check_gather(rank, 9, 66, {DataType::float32, plan.place(), odd});
         check_ulysses(rank, {2, 9 * ranks, 2 * ranks, 64}, {DataType::bfloat16, plan.place(), 0});
-        if (ranks > 1 && !backend.host_memory) {
+        if (ranks > 1 && !backend.host_memory && !backend.spans_hosts) {
           EXPECT_EQ(detail::last_modes(rank.comm()), plan.mode);
         }
       }
@@ -94,7 +95,7 @@ KINGPOST_TEST(Interleaved, PutsEveryElementInItsPlaceInEveryMode, on::most | on:
   }
 }
 
-KINGPOST_TEST(Interleaved, LongCallsAndMixedBuffers, on::each_device) {
+KINGPOST_TEST(Interleaved, LongCallsAndMixedBuffers, on::each_device | on::hosts) {
   run(backend, 4, [](Rank& rank) {
     rank.open_window(64 * mebibyte);
     for (const Place place :
@@ -107,7 +108,7 @@ KINGPOST_TEST(Interleaved, LongCallsAndMixedBuffers, on::each_device) {
   });
 }
 
-KINGPOST_TEST(Interleaved, NamesARankWithAnotherShape, on::each_device) {
+KINGPOST_TEST(Interleaved, NamesARankWithAnotherShape, on::each_device | on::hosts) {
   run(backend, 3, [](Rank& rank) {
     const Buffer x(rank.memory(), DataType::float32, 64);
     const Buffer out(rank.memory(), DataType::float32, 192);

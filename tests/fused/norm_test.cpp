@@ -45,7 +45,7 @@ KINGPOST_TEST(Norm, TakesTheShapesOfModels, on::gpu_threads | on::gpu_each_threa
   }
 }
 
-KINGPOST_TEST(Norm, TakesAnyRowsAtAnyAlignment, on::most) {
+KINGPOST_TEST(Norm, TakesAnyRowsAtAnyAlignment, on::most | on::hosts) {
   for (const int ranks : {1, backend.gpu ? 9 : 5}) {
     run(backend, ranks, [&](Rank& rank) {
       for (const char* plan : {"hops=1", "hops=2"}) {
@@ -62,7 +62,7 @@ KINGPOST_TEST(Norm, TakesAnyRowsAtAnyAlignment, on::most) {
   }
 }
 
-KINGPOST_TEST(Norm, TakesTheLongestRows, on::cpu_threads | on::gpu_threads) {
+KINGPOST_TEST(Norm, TakesTheLongestRows, on::cpu_threads | on::gpu_threads | on::hosts) {
   run(backend, scaled(3, 2), [](Rank& rank) {
     check_norm(rank, {.rows = 2, .columns = 32768});
     check_norm(rank,
@@ -71,7 +71,7 @@ KINGPOST_TEST(Norm, TakesTheLongestRows, on::cpu_threads | on::gpu_threads) {
   });
 }
 
-KINGPOST_TEST(Norm, QuantizesAndSaturates, on::each_device) {
+KINGPOST_TEST(Norm, QuantizesAndSaturates, on::each_device | on::hosts) {
   run(backend, 2, [&](Rank& rank) {
     for (const std::string& plan : norm_plans(backend)) {
       rank.force(plan);
@@ -111,7 +111,7 @@ KINGPOST_TEST(Norm, ReplaysAmongOtherCollectivesWhileFlagsWrap, on::cpu_threads 
   });
 }
 
-KINGPOST_TEST(Norm, NamesARankWithOtherRows, on::each_device) {
+KINGPOST_TEST(Norm, NamesARankWithOtherRows, on::each_device | on::hosts) {
   for (const std::size_t rows : {2, 400}) {
     run(backend, 3, [&](Rank& rank) {
       NormTrial trial(rank, rank.index() == 1 ? NormCase{rows * 2, 1024} : NormCase{rows, 2048}, 1);
@@ -123,7 +123,7 @@ KINGPOST_TEST(Norm, NamesARankWithOtherRows, on::each_device) {
   }
 }
 
-KINGPOST_TEST(Norm, PoisonsBothOutputsWhenARankStaysAway, on::each_device) {
+KINGPOST_TEST(Norm, PoisonsBothOutputsWhenARankStaysAway, on::each_device | on::hosts) {
   for (const std::size_t rows : scaled<std::vector<std::size_t>>({1, 40, 400}, {1})) {
     run(backend, impatient(backend, 4), [&](Rank& rank) {
       NormTrial trial(rank, {rows, scaled(7168U, 512U)}, 1);

@@ -97,7 +97,8 @@ void NormTrial::verify() const {
       for (int source = 0; source < rank_.size(); ++source)
         ranks[source] = input(source, row, column);
       residuals.push_back(
-          encode(type, real(reduce_element(type, Op::sum, ranks)) + real(input(-1, row, column))));
+          encode(type, real(reduce_element(type, Op::sum, ranks, rank_.comm().hosts())) +
+                           real(input(-1, row, column))));
       values[column] = real(residuals.back());
       exact_squares += static_cast<double>(values[column]) * values[column];
     }

@@ -73,7 +73,7 @@ void check_random_calls(Rank& rank, std::uint64_t seed, int batches) {
 }
 
 // With --gtest_shuffle --gtest_repeat=N, each repetition draws other sequences.
-KINGPOST_TEST(RandomSequence, MatchesTheReference, on::fast) {
+KINGPOST_TEST(RandomSequence, MatchesTheReference, on::fast | on::hosts) {
   const bool vary = GTEST_FLAG_GET(shuffle) && !backend.processes;
   const int variation = vary ? testing::UnitTest::GetInstance()->random_seed() : 0;
   for (const int ranks : {2, 3, 8}) {

@@ -8,7 +8,7 @@ import pytest
 # Ranks that share a GPU must not share a hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
-pytest.register_assert_rewrite("harness", "reference")
+pytest.register_assert_rewrite("harness", "hosts", "reference")
 
 
 def pytest_runtest_setup(item):

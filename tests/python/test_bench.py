@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import lines_of, run
+from hosts import needs_ucx
 from kingpost import _core
 
 PACKAGE = Path(_core.__file__).parent
@@ -150,6 +152,22 @@ def test_mpi_as_peer(bench):
     libraries = [row["library"] for row in right_rows(done)]
     assert libraries == ["kingpost"] * 24 + ["mpi"] * 12
     assert "Speed-up over MPI" in done.stdout
+
+
+@needs_ucx
+def test_over_tcp(bench):
+    done = bench("--tcp", "--ranks=3", "--collectives=all")
+    assert len(right_rows(done)) == 24
+    assert "over loopback TCP" in done.stdout
+    assert "--tcp needs --device cpu" in bench("--tcp", "--device=cuda").stderr
+
+
+@needs_ucx
+def test_traffic_between_hosts_is_near_its_bound():
+    lines = lines_of(run([sys.executable, "-m", "kingpost.bench.hosts", "traffic"]))
+    shares = [float(line.split()[4].rstrip("%")) for line in lines]
+    assert len(shares) == 3
+    assert all(100 <= share <= 105 for share in shares)
 
 
 def test_gloo_as_peer(bench):

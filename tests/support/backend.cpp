@@ -6,7 +6,7 @@
 namespace kingpost::test {
 namespace {
 
-constexpr std::array<Backend, 8> known_backends{{
+constexpr std::array<Backend, 11> known_backends{{
     {.id = on::cpu_threads, .name = "CpuThreads", .max_blocks = 1},
     {.id = on::cpu_teams, .name = "CpuTeams", .max_blocks = 3},
     {.id = on::cpu_processes, .name = "CpuProcesses", .processes = true},
@@ -19,6 +19,16 @@ constexpr std::array<Backend, 8> known_backends{{
      .gpu = true,
      .processes = true,
      .spread = true},
+    {.id = on::cpu_host_processes,
+     .name = "CpuHostsOfProcesses",
+     .processes = true,
+     .spans_hosts = true},
+    {.id = on::cpu_host_threads, .name = "CpuHostsOfThreads", .max_blocks = 2, .spans_hosts = true},
+    {.id = on::gpu_host_threads,
+     .name = "GpuHostsOfThreads",
+     .gpu = true,
+     .max_blocks = 8,
+     .spans_hosts = true},
 }};
 
 class BackendTest : public testing::Test {
@@ -28,6 +38,9 @@ class BackendTest : public testing::Test {
   void TestBody() override {
     if (backend_.gpu && gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
     if (backend_.spread && gpu_count() < 2) GTEST_SKIP() << "needs two GPUs";
+#ifndef KINGPOST_TEST_UCX
+    if (backend_.spans_hosts) GTEST_SKIP() << "needs a build with UCX";
+#endif
     body_(backend_);
   }
 
@@ -41,6 +54,12 @@ class BackendTest : public testing::Test {
 Device Backend::device(int rank) const {
   if (!gpu) return Device::cpu();
   return Device::cuda(spread ? rank % gpu_count() : 0);
+}
+
+std::string Backend::host(int rank, int ranks) const {
+  if (!spans_hosts) return "";
+  if (processes) return {"abaacbad"[rank % 8]};
+  return rank < ranks / 2 ? "left" : "right";
 }
 
 bool register_test(const char* suite, const char* name, unsigned backends, const char* file,

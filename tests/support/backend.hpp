@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <optional>
+#include <string>
 
 #include "kingpost/kingpost.hpp"
 
@@ -32,6 +33,12 @@ inline constexpr unsigned gpu_host_memory = 1U << 4;
 inline constexpr unsigned gpu_processes = 1U << 5;
 inline constexpr unsigned gpu_each_thread = 1U << 6;
 inline constexpr unsigned gpu_each_process = 1U << 7;
+/// Ranks that are labelled as several hosts, and talk over loopback. The processes are unequal and
+/// interleaved, and the threads are in two halves. Those on the CPU use the GPU's queue and proxy.
+inline constexpr unsigned cpu_host_processes = 1U << 8;
+inline constexpr unsigned cpu_host_threads = 1U << 9;
+inline constexpr unsigned gpu_host_threads = 1U << 10;
+inline constexpr unsigned hosts = cpu_host_processes | cpu_host_threads | gpu_host_threads;
 
 inline constexpr unsigned cpu = cpu_threads | cpu_teams | cpu_processes;
 /// One back end of each kind of device, for tests that the kind of memory does not affect.
@@ -53,8 +60,11 @@ struct Backend {
   bool spread = false;
   bool host_memory = false;
   std::optional<int> max_blocks = std::nullopt;
+  bool spans_hosts = false;
 
   [[nodiscard]] Device device(int rank) const;
+  /// Its label, or nothing on one host.
+  [[nodiscard]] std::string host(int rank, int ranks) const;
 };
 
 using BackendBody = void (*)(const Backend&);

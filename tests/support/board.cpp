@@ -42,7 +42,7 @@ struct Board::Shared {
   struct Entry {
     std::atomic<bool> ready;
     FixedText<256> key;
-    FixedText<1024> value;
+    FixedText<8192> value;
   };
 
   std::atomic<std::uint64_t> progress;

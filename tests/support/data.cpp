@@ -63,11 +63,12 @@ Bytes Data::of_rank(int rank, std::size_t first, std::size_t count) const {
   return periodic(type, count, [&](std::size_t i) { return element_of(*this, rank, first + i); });
 }
 
-Bytes Data::reduced(Op op, int ranks, std::size_t first, std::size_t count) const {
+Bytes Data::reduced(Op op, int ranks, std::size_t first, std::size_t count,
+                    std::span<const int> hosts) const {
   std::vector<Bits> column(ranks);
   return periodic(type, count, [&](std::size_t i) {
     for (int rank = 0; rank < ranks; ++rank) column[rank] = element_of(*this, rank, first + i);
-    return reduce_element(type, op, column);
+    return reduce_element(type, op, column, hosts);
   });
 }
 

@@ -23,7 +23,8 @@ struct Data {
   std::uint64_t seed = 0;
 
   [[nodiscard]] Bytes of_rank(int rank, std::size_t first, std::size_t count) const;
-  [[nodiscard]] Bytes reduced(Op op, int ranks, std::size_t first, std::size_t count) const;
+  [[nodiscard]] Bytes reduced(Op op, int ranks, std::size_t first, std::size_t count,
+                              std::span<const int> hosts = {}) const;
 };
 
 /// `count` elements, of which element i is `element(i)`.

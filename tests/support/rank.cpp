@@ -91,12 +91,18 @@ void run(const Backend& backend, const Job& job, const std::function<void(Rank&)
   Job settled = job;
   if (!settled.options.max_blocks) settled.options.max_blocks = backend.max_blocks;
   std::vector<Communicator> joined;
-  if (!backend.processes) joined = join_threads(backend, settled);
+  const ScopedVariable proxy("KINGPOST_PROXY", backend.processes ? "0" : "1");
+  if (!backend.processes && !backend.spans_hosts) joined = join_threads(backend, settled);
 
   const auto play = [&](const Seat& seat, Engine& engine) {
-    Rank rank(
-        seat, engine,
-        backend.processes ? init(seat.device(), settled.options) : std::move(joined[seat.index()]));
+    Options options = settled.options;
+    options.host = job.hosts.empty() ? backend.host(seat.index(), seat.size())
+                                     : job.hosts.substr(seat.index(), 1);
+    Rank rank(seat, engine,
+              backend.processes ? init(seat.device(), options)
+              : backend.spans_hosts
+                  ? init(seat.store(), seat.index(), seat.size(), seat.device(), options)
+                  : std::move(joined[seat.index()]));
     const bool ended = seat.attempt([&] {
       body(rank);
       engine.wait();

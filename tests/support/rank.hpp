@@ -22,6 +22,8 @@ struct Job {
   Options options = {.timeout = usual_timeout};
   /// For threads on one device.
   std::optional<detail::Rigging> rigging = std::nullopt;
+  /// For a back end that spans hosts, in the place of its own labels: a letter for each rank.
+  std::string hosts = {};
 };
 
 enum class Place : std::uint8_t { ordinary, window };

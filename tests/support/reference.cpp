@@ -12,18 +12,25 @@ namespace {
 bool below(double a, double b) { return a < b || (a == b && std::signbit(a) && !std::signbit(b)); }
 
 template <class Accumulator>
-Bits reduce_floats(DataType type, Op op, std::span<const Bits> ranks) {
-  auto total = static_cast<Accumulator>(decode(type, ranks.front()));
-  for (const Bits bits : ranks.subspan(1)) {
-    const auto value = static_cast<Accumulator>(decode(type, bits));
-    if (op == Op::sum || op == Op::avg) {
-      total += value;
-    } else if (op == Op::prod) {
-      total *= value;
-    } else if (std::isnan(value) || (op == Op::min ? below(value, total) : below(total, value))) {
-      total = value;
-    }
+Accumulator combine(Op op, Accumulator total, Accumulator value) {
+  if (op == Op::sum || op == Op::avg) return total + value;
+  if (op == Op::prod) return total * value;
+  return std::isnan(value) || (op == Op::min ? below(value, total) : below(total, value)) ? value
+                                                                                          : total;
+}
+
+template <class Accumulator>
+Bits reduce_floats(DataType type, Op op, std::span<const Bits> ranks, std::span<const int> hosts) {
+  std::array<Accumulator, max_ranks> partials = {};
+  std::size_t seen = 0;
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    const auto value = static_cast<Accumulator>(decode(type, ranks[rank]));
+    const std::size_t host = hosts.empty() ? 0 : hosts[rank];
+    partials.at(host) = host == seen ? value : combine(op, partials[host], value);
+    seen = std::max(seen, host + 1);
   }
+  Accumulator total = partials[0];
+  for (std::size_t host = 1; host < seen; ++host) total = combine(op, total, partials[host]);
   if (op == Op::avg) total /= static_cast<Accumulator>(ranks.size());
   return encode(type, total);
 }
@@ -109,7 +116,7 @@ Bits encode(DataType type, double value) {
   return magnitude | (std::signbit(value) ? format.sign() : 0);
 }
 
-Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks) {
+Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks, std::span<const int> hosts) {
   switch (type) {
     case DataType::int8:
       return reduce_integers<std::int8_t>(op, ranks);
@@ -124,9 +131,9 @@ Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks) {
     case DataType::uint64:
       return reduce_integers<std::uint64_t>(op, ranks);
     case DataType::float64:
-      return reduce_floats<double>(type, op, ranks);
+      return reduce_floats<double>(type, op, ranks, hosts);
     default:
-      return reduce_floats<float>(type, op, ranks);
+      return reduce_floats<float>(type, op, ranks, hosts);
   }
 }
 

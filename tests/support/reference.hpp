@@ -39,7 +39,9 @@ bool is_nan(DataType type, Bits bits);
 double decode(DataType type, Bits bits);
 Bits encode(DataType type, double value);
 
-/// Reduces one element of each rank, given in rank order.
-Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks);
+/// Reduces one element of each rank, given in rank order. With each rank's host, it reduces those
+/// of one host first, and then the hosts in order.
+Bits reduce_element(DataType type, Op op, std::span<const Bits> ranks,
+                    std::span<const int> hosts = {});
 
 }  // namespace kingpost::test

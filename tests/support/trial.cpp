@@ -124,8 +124,9 @@ void Trial::verify() const {
   Bytes want = output_before();
   for (const Layout::Piece& piece : layout_.pieces) {
     overlay(want, (start + piece.to) * size_of(call_.type),
-            piece.source ? data_.of_rank(*piece.source, piece.from, piece.count)
-                         : data_.reduced(call_.op, comm_.size(), piece.from, piece.count));
+            piece.source
+                ? data_.of_rank(*piece.source, piece.from, piece.count)
+                : data_.reduced(call_.op, comm_.size(), piece.from, piece.count, comm_.hosts()));
   }
   out_->expect(want, "out", call_.reduces() ? Compare::nans_alike : Compare::bits);
   if (x_) x_->expect(input(), "x");

@@ -1,6 +1,7 @@
 """`kingpost doctor`: checks this machine, and says what to change."""
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import kingpost
 from kingpost._doctor.child import positive_seconds, run_child
 from kingpost._doctor.finding import Finding
 from kingpost._doctor.host import check_host
+from kingpost._doctor.network import check_job, check_ucx
 from kingpost._doctor.tables import check_table
 from kingpost._doctor.variables import FOR_SHARING, check_settings, check_sharing
 from kingpost._paths import EXECUTABLES
@@ -23,15 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long the driver and each trial may take (default: 60)",
     )
+    parser.add_argument(
+        "--job",
+        action="store_true",
+        help="started by a launcher as the ranks of a job: check all its hosts, and their links",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     """Returns 1 if there is a problem, and otherwise 0."""
-    problems = 0
-    for finding in _examine(args.timeout):
+    examine = functools.partial(_examine, args.timeout)
+    levels = []
+    for finding in check_job(examine, args.timeout) if args.job else examine():
         print(finding.render(), flush=True)
-        problems += finding.level == "problem"
-    print(f"{problems or 'no'} problem{'' if problems == 1 else 's'} found")
+        levels.append(finding.level)
+    problems = levels.count("problem")
+    if levels:
+        print(f"{problems or 'no'} problem{'' if problems == 1 else 's'} found")
     return 1 if problems else 0
 
 
@@ -40,6 +50,7 @@ def _examine(seconds: float) -> Iterator[Finding]:
     yield Finding("ok", "kingpost", f"{kingpost.__version__}, built {build} CUDA")
     yield from check_host()
     yield from check_settings()
+    yield check_ucx(seconds)
     survey = _survey_gpus(seconds)
     yield from survey
 

@@ -5,15 +5,21 @@ import os
 from collections.abc import Iterator
 
 import kingpost
+from kingpost import _core
 from kingpost._doctor.finding import Finding
 
-# A launcher sets three of these, the build reads one, and the NCCL library the last.
+# A launcher sets these, or the build or the NCCL library reads them. The last three take any text,
+# and the token must not be shown.
 _NOT_SETTINGS = (
     "KINGPOST_RANK",
     "KINGPOST_SIZE",
+    "KINGPOST_LOCAL_SIZE",
     "KINGPOST_JOB",
     "KINGPOST_CUDA",
     "KINGPOST_NCCL_TIMEOUT",
+    "KINGPOST_HOST_ID",
+    "KINGPOST_MASTER",
+    "KINGPOST_TOKEN",
 )
 FOR_SHARING = {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
@@ -60,6 +66,7 @@ def _judge(name: str, value: str) -> Finding:
 def _refusal(name: str, value: str) -> str:
     os.environ[name] = value
     try:
+        _core.check_host_settings()
         with contextlib.suppress(kingpost.Error):  # The checks of the host explain those.
             kingpost.local(1, timeout=5)[0].close()
     except ValueError as error:

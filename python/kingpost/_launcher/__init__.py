@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from kingpost import _core
 from kingpost._launcher import nccl, processes
+from kingpost._launcher.environment import Placement
 from kingpost._launcher.supervisor import CANNOT_EXECUTE, FORWARDED_SIGNALS, Job, Supervisor
 from kingpost._paths import LIBRARIES
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     parser.usage = (
         "%(prog)s -n N [--nccl] [--keep-going] [--grace SECONDS] PROGRAM [ARGUMENT ...]\n"
+        "       %(prog)s -n N --size TOTAL --first-rank RANK --master HOST:PORT PROGRAM ...\n"
         "       %(prog)s --nccl PROGRAM [ARGUMENT ...]"
     )
     parser.set_defaults(refuse=parser.error)
@@ -52,6 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=3.0,
         metavar="SECONDS",
         help="how long ranks get to end by themselves, and again after SIGTERM (default: 3)",
+    )
+    hosts = parser.add_argument_group("a job on several hosts, with one such command on each")
+    hosts.add_argument("--size", type=int, metavar="TOTAL", help="the ranks on all hosts")
+    hosts.add_argument("--first-rank", type=int, metavar="RANK", help="this host's lowest rank")
+    hosts.add_argument(
+        "--master",
+        type=_place,
+        metavar="HOST:PORT",
+        help="rank 0's host, which listens on PORT for torch and on the next port for Kingpost",
     )
     parser.add_argument(
         "command",
@@ -83,7 +94,29 @@ def main(args: argparse.Namespace) -> int:
             return CANNOT_EXECUTE
     if args.ranks is None:
         return _become(command)
-    return _launch(Job(command, args.ranks, args.grace, args.keep_going))
+    return _launch(Job(command, _placement(args), args.grace, args.keep_going))
+
+
+def _placement(args: argparse.Namespace) -> Placement:
+    given = [each is not None for each in (args.size, args.first_rank, args.master)]
+    if not any(given):
+        return Placement(range(args.ranks), args.ranks)
+    if not all(given):
+        args.refuse("a job on several hosts needs all of --size, --first-rank and --master")
+    ranks = range(args.first_rank, args.first_rank + args.ranks)
+    if not 0 <= ranks.start < ranks.stop <= args.size <= _core.MAX_JOB_RANKS:
+        args.refuse(
+            f"ranks {ranks.start} to {ranks.stop - 1} are not among --size {args.size} ranks, "
+            f"of which there can be {_core.MAX_JOB_RANKS}"
+        )
+    return Placement(ranks, args.size, args.master)
+
+
+def _place(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65535:
+        raise argparse.ArgumentTypeError(f"pass HOST:PORT with a port from 1 to 65534, not {text}")
+    return host.strip("[]"), int(port)
 
 
 def _become(command: list[str]) -> int:

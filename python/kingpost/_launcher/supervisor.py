@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kingpost._launcher import output, processes
-from kingpost._launcher.environment import rank_environments
+from kingpost._launcher.environment import Placement, rank_environments
 from kingpost._launcher.processes import Ending
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -32,7 +32,7 @@ class Job:
     """What to run, and how to treat failures."""
 
     command: list[str]
-    size: int
+    placement: Placement
     grace_seconds: float
     keep_going: bool
 
@@ -87,7 +87,7 @@ class Supervisor:
         return self._failures[0][1].status if self._failures else 0
 
     def _start_ranks(self) -> None:
-        for number, environment in enumerate(rank_environments(self._job.size)):
+        for number, environment in rank_environments(self._job.placement).items():
             process = subprocess.Popen(
                 self._job.command,
                 env=environment,
@@ -97,7 +97,7 @@ class Supervisor:
                 preexec_fn=processes.become_rank,  # noqa: PLW1509 - no thread runs yet
             )
             self._running[process.pid] = _Rank(number, process)
-        width = len(str(self._job.size - 1))
+        width = len(str(self._job.placement.size - 1))
         for rank in self._running.values():
             label = f"[{rank.number:>{width}}] ".encode()
             rank.relays = [

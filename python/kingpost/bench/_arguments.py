@@ -53,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="make CPU ranks processes, not threads; MPI and Gloo as peers imply it",
     )
+    timing.add_argument(
+        "--tcp",
+        action="store_true",
+        help="make each CPU rank a host of its own, which talks over loopback TCP; the peer's too",
+    )
 
     peers = parser.add_argument_group("what to compare with")
     peers.add_argument("--peer", choices=("nccl", "mpi", "gloo"), help="time this library too")
@@ -75,6 +80,8 @@ def executable_flags(args: argparse.Namespace) -> list[str]:
     flags += [f"--variant={variant}" for variant in args.variant or ()]
     if args.cold:
         flags.append("--cold")
+    if args.tcp:
+        flags.append("--tcp")
     if args.processes or args.peer in ("mpi", "gloo"):
         flags.append("--processes")
     return flags

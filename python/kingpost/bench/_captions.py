@@ -35,6 +35,8 @@ def conditions(report: Report) -> str:
         if not settings.shares_gpu:
             parts.append("a GPU for each rank")
         parts.append("cold buffers, a kernel between calls" if settings.cold else "warm buffers")
+    if settings.tcp:
+        parts.append("a host for each rank, over loopback TCP")
     if settings.max_blocks:
         unit = "threads" if settings.device == "cpu" else "blocks"
         parts.append(f"at most {settings.max_blocks} {unit} a rank")

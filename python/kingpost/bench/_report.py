@@ -44,6 +44,7 @@ class Settings:
     timeout: float
     cuda_driver: str | None = None
     cuda_runtime: str | None = None
+    tcp: bool = False
 
     @property
     def shares_gpu(self) -> bool:

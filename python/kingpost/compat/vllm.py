@@ -1,17 +1,13 @@
 """A class with the interface of vLLM's and SGLang's `CustomAllreduce`. Neither is imported."""
 
 import contextlib
-import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import kingpost
@@ -27,7 +23,7 @@ _TYPES = frozenset(
 
 
 class CustomAllreduce:
-    """Sums tensors of any size over any number of ranks on one host. Making one is collective.
+    """Sums tensors of any size over any number of ranks and hosts. Making one is collective.
 
     A failure is logged, and raised by the next call. If the server only replays graphs, it is
     raised in the thread that captured them.
@@ -68,9 +64,6 @@ class CustomAllreduce:
         )
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
-        if not _on_one_host(group):
-            warnings.warn("Kingpost is disabled for a group that spans hosts", stacklevel=2)
-            return
         self.comm = kingpost.init(
             group=group, device=self.device, timeout=timeout, max_blocks=max_blocks
         )
@@ -157,11 +150,3 @@ def _close(comm: kingpost.Communicator, watch: Watch, interrupter: Interrupter) 
     interrupter.needless.set()
     watch.stop()
     comm.close()
-
-
-def _on_one_host(group: Any) -> bool:
-    """Every rank gets the same answer. Ranks meet at a socket in their network namespace."""
-    own = (Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/net").st_ino)
-    places: list[object] = [None] * group.size()
-    dist.all_gather_object(places, own, group=group)
-    return all(place == own for place in places)

@@ -1,6 +1,5 @@
 """Makes a group's communicators: one on the CPU at once, and others when they are first needed."""
 
-import ctypes
 import threading
 import time
 from collections.abc import Sequence
@@ -10,9 +9,8 @@ from kingpost import _core
 from kingpost._core import Communicator
 from kingpost._errors import Error, PeerLost, PeerTimeout
 from kingpost._torch_group import GroupStore
+from kingpost.torch._backend.notes import Notes, Topic
 from kingpost.torch._backend.tasks import Task
-
-_NOTES_BYTES = 1 << 16  # Three communicators with each of 71 peers take half of this.
 
 
 class Link:
@@ -40,48 +38,6 @@ class Link:
         return type(error)(f"{error} ({names} of the job)", sorted(ranks))
 
 
-class _Notes:
-    """A store in a window: each rank appends lines to its share, and reads the others'.
-
-    torch's store ends with the process that serves it, which need not be among those that meet.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
-        self._window = comm.window(_NOTES_BYTES)
-        self._shares = self._window.peers
-        self._own = self._end = self._shares[comm.rank]
-        self._lock = threading.Lock()
-
-    def write(self, key: str, value: str) -> None:
-        line = f"{key}\t{value}\n".encode()
-        with self._lock:
-            if self._end + len(line) >= self._own + _NOTES_BYTES:
-                raise Error("kingpost: this group has made too many communicators")
-            ctypes.memmove(self._end, line, len(line))
-            self._end += len(line)
-
-    def read(self, rank: int, key: str) -> str | None:
-        # The window starts as zeros, so a line that ends before the first zero is complete.
-        written = ctypes.string_at(self._shares[rank], _NOTES_BYTES).partition(b"\0")[0]
-        return dict(line.split("\t") for line in written.decode().split("\n")[:-1]).get(key)
-
-
-class _Topic:
-    """The part of the notes through which some ranks make one communicator."""
-
-    def __init__(self, notes: _Notes, label: str, members: Sequence[int]) -> None:
-        self._notes = notes
-        self._label = label
-        self._members = members
-
-    def set(self, key: str, value: str) -> None:
-        self._notes.write(f"{self._label}/{key}", value)
-
-    def get(self, key: str) -> str | None:
-        values = (self._notes.read(rank, f"{self._label}/{key}") for rank in self._members)
-        return next((value for value in values if value is not None), None)
-
-
 class Meeting:
     """Collective to make. Any thread may use it."""
 
@@ -97,7 +53,7 @@ class Meeting:
         options = _core.make_options(self.timeout, None, None)
         comm = _core.init_from_store(store, store.rank, store.size, "cpu", options, name)
         self.host = Link(comm, job_ranks)
-        self._notes = _Notes(comm)
+        self._notes = Notes(comm)
         self._links = [self.host]
         self._aborted = False
 
@@ -111,7 +67,7 @@ class Meeting:
             self.timeout, limits.get("max_blocks"), limits.get("workspace_bytes")
         )
         comm = _core.init_from_store(
-            _Topic(self._notes, label, members),
+            Topic(self._notes, label, members),
             members.index(self.rank),
             len(members),
             device,
@@ -128,7 +84,7 @@ class Meeting:
         """`init` cannot see that a rank died before it came, but the first communicator can."""
         self._notes.write(label, "here")
         start = time.monotonic()
-        while absent := [rank for rank in members if self._notes.read(rank, label) is None]:
+        while absent := [rank for rank in members if not self._has_noted(rank, label)]:
             waited = time.monotonic() - start
             what = f'communicator "{self._name}/{label}", set-up'
             if cancel is not None and cancel.is_set():
@@ -139,7 +95,7 @@ class Meeting:
                 if not isinstance(error, PeerLost) or set(error.ranks) & set(members):
                     raise self.host.renumbered(error) from None
             for rank in absent:
-                if self._notes.read(rank, "closed") is not None:
+                if self._has_noted(rank, "closed"):
                     gone = self.job_ranks[rank]
                     raise PeerLost(f"{what}: rank {gone} has destroyed the group", [gone])
             if waited > self.timeout:
@@ -149,6 +105,12 @@ class Meeting:
                     f"{what}: timed out after {waited:.1f} s waiting for {names}", late
                 )
             time.sleep(min(0.0005 + waited / 10, 0.02))
+
+    def _has_noted(self, rank: int, key: str) -> bool:
+        try:
+            return self._notes.read(rank, key) is not None
+        except Error as error:
+            raise self.host.renumbered(error) from None
 
     def abort(self) -> None:
         self._aborted = True

@@ -1,0 +1,1 @@
+"""Measures what only jobs on several hosts have. Run it with `python -m`."""

@@ -1,0 +1,67 @@
+"""Measures ranks that count as a host each, and talk over loopback TCP.
+
+puts      the rate of puts, beside ucx_perftest's active messages if that is installed
+traffic   the bytes that an all-reduce of 64 MiB sends, beside the lower bound
+idle      what a job costs while it makes no call
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+from kingpost.bench._captions import size_text
+from kingpost.bench.hosts import _perftest
+
+_PUT_SIZES = (64 << 10, 256 << 10, 1 << 20, 16 << 20)
+_HOST_COUNTS = (2, 3, 5)
+
+
+def _measure(name: str, hosts: int, size: int = 0) -> float:
+    rank = [sys.executable, "-m", "kingpost.bench.hosts._rank", name, str(size)]
+    command = [sys.executable, "-m", "kingpost", "run", "-n", str(hosts), *rank]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{result.stdout}{result.stderr}{name} failed on {hosts} hosts")
+    return float(json.loads(result.stdout[result.stdout.index("{") :])["figure"])
+
+
+def _puts() -> None:
+    for size in _PUT_SIZES:
+        own = _measure("puts", 2, size)
+        line = f"puts of {size_text(size)}: {own / 1e9:.2f} GB/s"
+        if shutil.which("ucx_perftest"):
+            peer = _perftest.best_rate(size)
+            line += f", {own / peer:.0%} of ucx_perftest's {peer / 1e9:.2f} GB/s"
+        print(line, flush=True)
+
+
+def _traffic() -> None:
+    for hosts in _HOST_COUNTS:
+        print(f"traffic of {hosts} hosts: {_measure('traffic', hosts, 64 << 20):.2%} of the bound")
+
+
+def _idle() -> None:
+    for hosts in _HOST_COUNTS:
+        print(f"{hosts} idle hosts: {_measure('idle', hosts):.2%} of a core in all", flush=True)
+
+
+def main() -> None:
+    measures = {"puts": _puts, "traffic": _traffic, "idle": _idle}
+    parser = argparse.ArgumentParser(
+        prog="python -m kingpost.bench.hosts",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("measures", nargs="+", choices=measures)
+    names = parser.parse_args().measures
+    os.environ.setdefault("UCX_TLS", "tcp")
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    for name in names:
+        measures[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+// The dock is pinned memory in which kernels hand work to the proxy thread.
+//
+// A kernel posts an errand's number in a berth, with a ticket that keeps posts in order. The proxy
+// runs the errand, and orders the copies that it needs between the GPU and pinned memory. The
+// kernel that waits for the errand makes them, so the proxy never calls CUDA, which could hold it
+// up behind that very kernel. A CPU thread can run this code in a kernel's place.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kingpost/atom/strided.hpp"
+#include "kingpost/detail/platform.hpp"
+
+namespace kingpost::detail::hosts {
+
+/// A collective has two errands under way, and an announcement. Sends and receives take any other.
+inline constexpr int announcement_berth = 2;
+inline constexpr int first_shared_berth = 3;
+inline constexpr int berth_count = 32;
+inline constexpr int order_limit = 16;
+
+struct CopyOrder {
+  std::uint64_t to;
+  std::uint64_t from;
+  std::uint64_t bytes;
+};
+
+struct Berth {
+  // Kernels write these.
+  alignas(64) std::uint64_t errand;
+  std::uint64_t ticket;
+  /// The orders carried out, ever.
+  std::uint64_t served;
+
+  // The proxy writes these.
+  alignas(64) std::uint64_t ordered;
+  /// The ticket of the last errand that succeeded.
+  std::uint64_t done;
+  CopyOrder orders[order_limit];
+};
+
+struct Dock {
+  /// Set once the proxy has let go of every buffer for good.
+  alignas(64) std::uint64_t failed;
+  /// The proxy counts it up while it has errands.
+  std::uint64_t pulse;
+  /// Set by a kernel that gave up.
+  alignas(64) std::uint64_t abandoned;
+  Berth berths[berth_count];
+};
+
+/// On the device.
+struct DockState {
+  std::uint64_t tickets;
+  /// 1 while a kernel holds the berth.
+  std::uint64_t taken[berth_count];
+  /// Each berth's last ticket, and its orders carried out.
+  std::uint64_t ticket[berth_count];
+  std::uint64_t served[berth_count];
+};
+
+/// What a team's first thread tells the others.
+struct DockNews {
+  int berth;
+  bool has_ended;
+};
+
+struct DockHandle {
+  Dock* dock;
+  DockState* state;
+  /// The two alarm words of this rank, on its host's communicator.
+  std::uint64_t* alarms[2];
+  /// How long a kernel waits for a proxy that shows no sign of life.
+  std::uint64_t patience_ns;
+
+  [[nodiscard]] KINGPOST_INLINE bool is_alarmed() const {
+    return (load_relaxed(alarms[0]) | load_relaxed(alarms[1])) != 0;
+  }
+
+  KINGPOST_INLINE void raise_alarm() const {
+    store_relaxed(alarms[0], 1);
+    store_relaxed(alarms[1], 1);
+  }
+
+  /// For one thread, after the errand's input has been written. After an alarm that input may be
+  /// poison, and nothing is posted.
+  KINGPOST_INLINE void post(int index, std::uint64_t errand) const {
+    if (is_alarmed()) {
+      state->ticket[index] = ~std::uint64_t{0};
+      return;
+    }
+    Berth& berth = dock->berths[index];
+    state->ticket[index] = fetch_add(&state->tickets, 1) + 1;
+    store_relaxed(&berth.errand, errand);
+    store_release(&berth.ticket, state->ticket[index]);
+  }
+
+  /// For one thread. Returns false, with the alarm raised, unless `is_ready()` comes to hold.
+  template <class Condition>
+  KINGPOST_INLINE bool await(Condition is_ready) const {
+    std::uint64_t pulse = 0;
+    std::uint64_t since_ns = 0;
+    for (std::uint32_t polls = 1; !is_ready(); ++polls) {
+      if (!pause(polls) && polls % 64 != 1) continue;
+      if (load_acquire(&dock->failed) != 0) {
+        if (is_ready()) return true;
+        raise_alarm();
+        return false;
+      }
+      const std::uint64_t now_ns = clock_ns();
+      if (const std::uint64_t seen = load_relaxed(&dock->pulse); seen != pulse || since_ns == 0) {
+        pulse = seen;
+        since_ns = now_ns;
+      } else if (now_ns - since_ns > patience_ns) {
+        store_release(&dock->abandoned, 1);
+        raise_alarm();
+        return false;
+      }
+    }
+    return true;
+  }
+
+  /// For a whole team: carries out the berth's orders until its errand has ended.
+  template <class Team>
+  KINGPOST_INLINE void serve(const Team& team, int index, DockNews& news) const {
+    Berth& berth = dock->berths[index];
+    for (std::uint64_t served = state->served[index];;) {
+      if (team.thread() == 0) {
+        bool has_order = false;
+        const bool is_well = await([&] {
+          has_order = load_acquire(&berth.ordered) != served;
+          return has_order || load_acquire(&berth.done) == state->ticket[index];
+        });
+        news.has_ended = !is_well || !has_order;
+      }
+      team.sync();
+      if (news.has_ended) return;
+      const CopyOrder& order = berth.orders[served % order_limit];
+      copy_runs(team.thread(), team.threads(),
+                {reinterpret<const std::byte*>(load_relaxed(&order.from))},
+                {reinterpret<std::byte*>(load_relaxed(&order.to))}, load_relaxed(&order.bytes));
+      ++served;
+      team.sync();
+      if (team.thread() == 0) {
+        state->served[index] = served;
+        store_release(&berth.served, served);
+      }
+    }
+  }
+
+  /// For a whole team: posts an errand of sends and receives in any free berth, and serves it.
+  template <class Team>
+  KINGPOST_INLINE void run_anywhere(const Team& team, std::uint64_t errand, DockNews& news) const {
+    if (team.thread() == 0) {
+      int index = first_shared_berth;
+      const bool has_berth = await([&] {
+        index = index + 1 < berth_count ? index + 1 : first_shared_berth;
+        return fetch_or(&state->taken[index], 1) == 0;
+      });
+      news.berth = has_berth ? index : -1;
+      if (has_berth) {
+        // Pairs with the release below, by the kernel that held the berth before.
+        (void)load_acquire(&state->taken[index]);
+        post(index, errand);
+      }
+    }
+    team.sync();
+    const int index = news.berth;
+    if (index < 0) return;
+    serve(team, index, news);
+    if (team.thread() == 0) store_release(&state->taken[index], 0);
+  }
+};
+
+}  // namespace kingpost::detail::hosts

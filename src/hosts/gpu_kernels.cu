@@ -1,0 +1,128 @@
+#include "hosts/gpu_kernels.hpp"
+
+#include <algorithm>
+
+#include "cuda/driver.hpp"
+#include "kingpost/detail/team.cuh"
+
+namespace kingpost::detail::hosts {
+namespace {
+
+constexpr int block_threads = 512;
+/// As many as fit a launch's parameters.
+constexpr int batch_limit = 40;
+
+template <class Item>
+struct Batch {
+  Item items[batch_limit];
+  int count;
+};
+
+__global__ __launch_bounds__(block_threads) void move_kernel(
+    const __grid_constant__ Batch<Move> moves) {
+  const auto thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  for (int i = 0; i < moves.count; ++i) {
+    perform(thread, static_cast<int>(gridDim.x * blockDim.x), moves.items[i]);
+  }
+}
+
+__global__ void post_kernel(DockHandle dock, int berth, std::uint64_t errand) {
+  dock.post(berth, errand);
+}
+
+__global__ __launch_bounds__(block_threads) void serve_kernel(DockHandle dock, int berth) {
+  __shared__ DockNews news;
+  dock.serve(BlockTeam(), berth, news);
+}
+
+__global__ __launch_bounds__(block_threads) void exchange_kernel(DockHandle dock,
+                                                                 std::uint64_t errand) {
+  __shared__ DockNews news;
+  dock.run_anywhere(BlockTeam(), errand, news);
+}
+
+/// It is one block, so that an alarm which comes meanwhile spoils all or nothing.
+__global__ __launch_bounds__(block_threads) void seal_kernel(
+    DockHandle dock, bool has_failed, const __grid_constant__ Batch<Output> outputs) {
+  if (BlockTeam::all(!has_failed && !dock.is_alarmed())) return;
+  if (threadIdx.x == 0) dock.raise_alarm();
+  for (int i = 0; i < outputs.count; ++i) {
+    const Output& output = outputs.items[i];
+    const std::size_t head = smaller(output.bytes, -address_of(output.data) % sizeof(uint4));
+    const std::size_t words = (output.bytes - head) / sizeof(uint4);
+    for (std::size_t word = threadIdx.x; word < words; word += blockDim.x) {
+      reinterpret_cast<uint4*>(output.data + head)[word] = {~0U, ~0U, ~0U, ~0U};
+    }
+    const std::size_t tail = head + words * sizeof(uint4) + threadIdx.x;
+    if (threadIdx.x < head) output.data[threadIdx.x] = std::byte{0xff};
+    if (tail < output.bytes) output.data[tail] = std::byte{0xff};
+  }
+}
+
+/// Calls `visit(batch)` at least once.
+template <class Item, class Visit>
+void in_batches(std::span<const Item> items, Visit visit) {
+  do {
+    Batch<Item> batch = {};
+    batch.count = static_cast<int>(std::min<std::size_t>(items.size(), batch_limit));
+    std::copy_n(items.begin(), batch.count, batch.items);
+    visit(batch);
+    items = items.subspan(batch.count);
+  } while (!items.empty());
+}
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
+            const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace
+
+void load_step_kernels() {
+  const auto load = [](auto* kernel) {
+    cudaFuncAttributes attributes = {};
+    check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  };
+  load(move_kernel);
+  load(post_kernel);
+  load(serve_kernel);
+  load(exchange_kernel);
+  load(seal_kernel);
+}
+
+void launch_moves(std::span<const Move> moves, int max_blocks, cudaStream_t stream) {
+  std::size_t longest = 0;
+  for (const Move& move : moves) longest = std::max(longest, move.bytes);
+  if (longest == 0) return;
+  const auto blocks = static_cast<unsigned>(std::min<std::size_t>(longest / 16384 + 1, max_blocks));
+  in_batches(moves, [&](const Batch<Move>& batch) {
+    launch(move_kernel, blocks, block_threads, stream, batch);
+  });
+}
+
+void launch_post(const DockHandle& dock, int berth, std::uint64_t errand, cudaStream_t stream) {
+  launch(post_kernel, 1, 1, stream, dock, berth, errand);
+}
+
+void launch_serve(const DockHandle& dock, int berth, cudaStream_t stream) {
+  launch(serve_kernel, 1, block_threads, stream, dock, berth);
+}
+
+void launch_exchange(const DockHandle& dock, std::uint64_t errand, cudaStream_t stream) {
+  launch(exchange_kernel, 1, block_threads, stream, dock, errand);
+}
+
+void launch_seal(const DockHandle& dock, std::span<const Output> outputs, bool has_failed,
+                 cudaStream_t stream) {
+  if (outputs.empty() && !has_failed) return;
+  in_batches(outputs, [&](const Batch<Output>& batch) {
+    launch(seal_kernel, 1, block_threads, stream, dock, has_failed, batch);
+  });
+}
+
+}  // namespace kingpost::detail::hosts

@@ -1,0 +1,29 @@
+// The kernels of a call's steps across hosts. Each function only queues one.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <span>
+
+#include "hosts/dock.hpp"
+#include "hosts/moves.hpp"
+
+namespace kingpost::detail::hosts {
+
+struct Output {
+  std::byte* data;
+  std::size_t bytes;
+};
+
+/// Loading a kernel can wait for others to end, so it must not be left to the first call.
+void load_step_kernels();
+
+void launch_moves(std::span<const Move> moves, int max_blocks, cudaStream_t stream);
+void launch_post(const DockHandle& dock, int berth, std::uint64_t errand, cudaStream_t stream);
+void launch_serve(const DockHandle& dock, int berth, cudaStream_t stream);
+void launch_exchange(const DockHandle& dock, std::uint64_t errand, cudaStream_t stream);
+/// Sets all bits of the outputs if the alarm is raised, which with `has_failed` it first does.
+void launch_seal(const DockHandle& dock, std::span<const Output> outputs, bool has_failed,
+                 cudaStream_t stream);
+
+}  // namespace kingpost::detail::hosts

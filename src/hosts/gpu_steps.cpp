@@ -1,0 +1,145 @@
+// The steps of a GPU communicator. All are kernels, so a call is stream-ordered and can be
+// captured.
+#include <algorithm>
+#include <map>
+
+#include "bootstrap/backoff.hpp"
+#include "cuda/memory.hpp"
+#include "cuda/stream_order.hpp"
+#include "hosts/gpu_kernels.hpp"
+#include "hosts/proxy.hpp"
+#include "hosts/steps.hpp"
+
+namespace kingpost::detail::hosts {
+namespace {
+
+bool shares_process(const Roster& roster) {
+  const net::Card& own = roster.cards[roster.rank];
+  return std::ranges::count_if(roster.cards, [&](const net::Card& card) {
+           return card.scope == own.scope && card.process == own.process;
+         }) > 1;
+}
+
+class GpuSteps final : public Steps {
+ public:
+  /// The GPU must be current.
+  GpuSteps(Network& network, Engine& local, const Gpu& gpu, std::size_t scratch_bytes)
+      : Steps(network),
+        network_(network),
+        gpu_(gpu),
+        max_blocks_(local.workspace().max_blocks),
+        shares_process_(shares_process(network.roster)),
+        pinned_bytes_(sizeof(Pinned) + Scratch::host_buffers * scratch_bytes),
+        pinned_(local.backend().allocate_mapped(pinned_bytes_)),
+        device_(local.backend().allocate_local(
+            round_up(Scratch::device_buffers * scratch_bytes + sizeof(DockState),
+                     local.machine().granule_bytes))),
+        plain_order_(1 + 2 * network.size()),
+        captured_order_(1 + 2 * network.size()),
+        proxy_(network, runner, {pinned_.get(), pinned_bytes_}),
+        dock_(proxy_.handle()) {
+    load_step_kernels();
+    scratch = Scratch::at(scratch_bytes, pinned_.get() + sizeof(Pinned), device_.get());
+    dock_.state = reinterpret_cast<DockState*>(scratch.gathered + scratch_bytes);
+    for (const int half : {0, 1})
+      dock_.alarms[half] = local.workspace().alarm(local.group().rank(), half);
+    local.group().segment().keep(pinned_);
+    local.group().segment().keep(device_);
+  }
+
+  Stream begin(Stream stream, std::span<const int> lanes) override {
+    const OnGpu guard(gpu_);
+    lanes_.assign(lanes.begin(), lanes.end());
+    // Ranks in one process may share the default stream, where each would wait behind another.
+    detours_ = shares_process_ && (stream == nullptr || stream == cudaStreamLegacy);
+    if (detours_) detour_.follow(stream);
+    use_ = StreamUse::of(detours_ ? detour_.stream() : stream);
+    order().before(lanes_, use_);
+    return use_.stream;
+  }
+
+  void end(std::span<const NamedBuffer> buffers, bool has_failed) override {
+    const OnGpu guard(gpu_);
+    std::vector<Output> outputs;
+    for (const NamedBuffer& buffer : buffers) {
+      if (buffer.output != nullptr)
+        outputs.push_back({static_cast<std::byte*>(buffer.output), buffer.bytes});
+    }
+    launch_seal(dock_, outputs, has_failed, use_.stream);
+    if (!lanes_.empty()) order().after(lanes_, use_);
+    if (detours_) wait_idle();
+  }
+
+  void move(std::span<const Move> moves) override {
+    const OnGpu guard(gpu_);
+    launch_moves(moves, max_blocks_, use_.stream);
+  }
+
+  void start(int berth, Errand errand) override {
+    const OnGpu guard(gpu_);
+    launch_post(dock_, berth, enrol(std::move(errand)), use_.stream);
+  }
+
+  void finish(int slot) override {
+    const OnGpu guard(gpu_);
+    launch_serve(dock_, slot, use_.stream);
+  }
+
+  void exchange(Errand errand, const std::function<void(Stream)>& on_host) override {
+    const OnGpu guard(gpu_);
+    if (!on_host) {
+      launch_exchange(dock_, enrol(std::move(errand)), use_.stream);
+      return;
+    }
+    // Exchanges on different streams may depend on each other, so each has a side of its own.
+    const SideStream& side =
+        sides_.try_emplace({use_.capture_id != 0, use_.stream}, gpu_).first->second;
+    side.follow(use_.stream);
+    on_host(use_.stream);
+    launch_exchange(dock_, enrol(std::move(errand)), side.stream());
+    side.rejoin(use_.stream);
+  }
+
+  void wait_idle() override {
+    const BesideCapture guard(gpu_);
+    for (Backoff backoff; !plain_order_.is_idle();) {
+      if (backoff.pause()) network_.heed_interrupt();
+    }
+  }
+
+ private:
+  StreamOrder& order() { return use_.capture_id != 0 ? captured_order_ : plain_order_; }
+  std::uint64_t enrol(Errand errand) {
+    return proxy_.enrol(std::move(errand), use_.capture_id != 0);
+  }
+
+  Network& network_;
+  Gpu gpu_;
+  int max_blocks_;
+  bool shares_process_;
+  std::size_t pinned_bytes_;
+  std::shared_ptr<std::byte> pinned_;
+  std::shared_ptr<std::byte> device_;
+  StreamOrder plain_order_;
+  StreamOrder captured_order_;
+  SideStream detour_{gpu_};
+  /// By whether the stream is being captured, and the stream.
+  std::map<std::pair<bool, Stream>, SideStream> sides_;
+  Proxy proxy_;
+  DockHandle dock_;
+
+  // The call being issued.
+  std::vector<int> lanes_;
+  StreamUse use_;
+  bool detours_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Steps> make_gpu_steps(Network& network, Engine& local, std::size_t scratch_bytes) {
+  const Gpu gpu = Gpu::open(local.device().index());
+  const BesideCapture guard(gpu);
+  return std::make_unique<GpuSteps>(network, local, gpu, scratch_bytes);
+}
+
+}  // namespace kingpost::detail::hosts

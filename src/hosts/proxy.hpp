@@ -1,0 +1,56 @@
+// The thread that runs the errands which kernels post at the dock.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include "hosts/runner.hpp"
+
+namespace kingpost::detail::hosts {
+
+class Proxy {
+ public:
+  /// `pinned` is zeroed, and begins with a Pinned.
+  Proxy(Network& network, Runner& runner, std::span<std::byte> pinned);
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+  Proxy(Proxy&&) = delete;
+  Proxy& operator=(Proxy&&) = delete;
+  /// Kernels that come later fail.
+  ~Proxy();
+
+  /// Returns the number for a kernel to post. A captured errand is kept, since a graph may post it
+  /// at any time.
+  std::uint64_t enrol(Errand errand, bool captured);
+  /// Without the device's part.
+  [[nodiscard]] DockHandle handle() const;
+
+ private:
+  struct Enrolled {
+    std::shared_ptr<const Errand> errand;
+    bool captured;
+  };
+
+  void serve();
+  /// Takes the next post, if it is there.
+  bool admit();
+  /// Returns whether an errand was enrolled meanwhile.
+  bool rest(Seconds idle);
+
+  Network& network_;
+  Runner& runner_;
+  Harbour harbour_;
+  Dock& dock_;
+  std::uint64_t next_ticket_ = 1;
+
+  std::mutex mutex_;
+  std::condition_variable enrolment_;
+  std::unordered_map<std::uint64_t, Enrolled> errands_;
+  std::uint64_t last_number_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace kingpost::detail::hosts

@@ -1,0 +1,148 @@
+#include "hosts/span.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "communicator/arguments.hpp"
+#include "communicator/rank.hpp"
+#include "net/blame.hpp"
+#include "remote/gateway.hpp"
+
+namespace kingpost::detail::hosts {
+namespace {
+
+/// The longest row of a fused norm.
+constexpr std::size_t least_scratch_bytes = std::size_t{64} << 10;
+constexpr int scratch_buffers = Scratch::host_buffers + Scratch::device_buffers;
+
+/// A CPU's chunks stay in its cache, and a GPU's hide the cost of their launches.
+std::size_t scratch_bytes(const Roster& roster) {
+  std::size_t bytes = std::max<std::size_t>(roster.cards[0].on_gpu ? 4 << 20 : 2 << 20,
+                                            roster.cards.size() * (32 << 10));
+  for (const net::Card& card : roster.cards) {
+    if (card.workspace_bytes != 0)
+      bytes = std::min(bytes, card.workspace_bytes / 2 / scratch_buffers);
+  }
+  return std::max(std::bit_floor(bytes), least_scratch_bytes);
+}
+
+Task announce(Job& job, net::Terms terms) {
+  job.network.announce(terms);
+  co_return;
+}
+
+}  // namespace
+
+Sequence::Sequence(Span& span, Operation called, const CallOptions& on_host)
+    : network(span.network()),
+      steps(span.steps()),
+      local(span.local()),
+      options(on_host),
+      operation(called),
+      forced(network.roster.cards[0].exchange) {}
+
+Errand Sequence::greeting_errand(std::function<Task(Job&)> work) {
+  if (std::exchange(has_greeted_, true)) return errand(std::move(work));
+  return errand([work = std::move(work)](Job& job) { return with_greetings(job, work(job)); });
+}
+
+void Sequence::run(std::function<Task(Job&)> work) {
+  steps.start(0, greeting_errand(std::move(work)));
+  steps.finish(0);
+}
+
+void Sequence::copy(void* to, const void* from, std::size_t bytes) const {
+  if (to == from) return;
+  const Move move = {{static_cast<const std::byte*>(from)}, {static_cast<std::byte*>(to)}, bytes};
+  steps.move({&move, 1});
+}
+
+Span::Span(Communicator on_host, Roster roster, const HostSettings& settings,
+           std::unique_ptr<net::Worker> wire_worker, std::unique_ptr<net::Worker> mesh_worker)
+    : local_(std::move(on_host)),
+      engine_(*Rank::Use(Access::rank(local_))),
+      network_(std::move(roster), engine_, std::move(wire_worker), std::move(mesh_worker)),
+      max_blocks_(
+          std::ranges::min(network_.roster.contacts, {}, &net::Contact::max_blocks).max_blocks),
+      steps_(
+          engine_.device().is_cuda()
+              ? make_gpu_steps(network_, engine_, scratch_bytes(network_.roster))
+              : make_cpu_steps(network_, engine_, scratch_bytes(network_.roster), settings.docked)),
+      gateway_(std::make_shared<Gateway>(engine_, &network_)) {
+  network_.start();
+}
+
+Span::~Span() {
+  steps_.reset();
+  gateway_->close();
+}
+
+std::size_t Span::workspace_bytes() const {
+  return local_.workspace_bytes() + scratch_buffers * steps_->scratch.bytes +
+         (steps_->is_on_host ? 0 : sizeof(Pinned));
+}
+
+void Span::collective(net::Terms terms, std::span<const NamedBuffer> buffers,
+                      const CallOptions& options, const Body& body) {
+  terms.order = options.order;
+  terms.max_blocks =
+      static_cast<std::uint8_t>(check_max_blocks(terms.operation, options, max_blocks_));
+  const CallRecord record = {0, terms.operation, terms.type,
+                             std::max(buffers[0].bytes, buffers[1].bytes)};
+  issue(record, buffers, collective_lanes, options, [&](Sequence& sequence) {
+    steps_->start(announcement_berth,
+                  sequence.errand([terms](Job& job) { return announce(job, terms); }));
+    body(sequence);
+  });
+}
+
+void Span::issue(const CallRecord& record, std::span<const NamedBuffer> buffers,
+                 std::span<const int> lanes, const CallOptions& options, const Body& body) {
+  const int blocks = check_max_blocks(record.operation, options, max_blocks_);
+  const bool captured = engine_.backend().admit(record.operation, buffers, options.stream);
+  Sequence sequence(*this, record.operation,
+                    {steps_->begin(options.stream, lanes), blocks, options.order});
+  bool has_failed = network_.has_failed();
+  try {
+    if (!has_failed) {
+      log_.add(record.operation, record.type, record.bytes, captured);
+      body(sequence);
+    }
+  } catch (const std::exception& error) {
+    has_failed = true;
+    // The others cannot tell that this rank has left the call.
+    if (!network_.has_failed()) {
+      const int rank = network_.rank;
+      network_.watch.fail({ErrorKind::other,
+                           {rank},
+                           name_of(record.operation),
+                           text("rank ", rank, " failed: ", error.what())});
+    }
+  }
+  steps_->end(buffers, has_failed);
+  if (has_failed) network_.throw_failure();
+}
+
+void Span::on_every_host(const char* step, const std::function<void()>& action) {
+  Diagnosis problem;
+  try {
+    action();
+  } catch (const std::invalid_argument&) {
+    throw;
+  } catch (const Error& error) {
+    network_.throw_if_failed();
+    problem =
+        net::renumber({ErrorKind::other, error.ranks(), "", error.what()}, network_.neighbours());
+    problem.cause = text("on host \"", network_.hosts.name(network_.host()), "\", ", problem.cause);
+  }
+  for (const std::string& part :
+       network_.letters.all_gather(step, net::encode(net::Ruling{problem}))) {
+    const std::optional<net::Ruling> ruling = net::decode<net::Ruling>(part, network_.size());
+    if (ruling && !ruling->diagnosis.cause.empty()) {
+      throw Error(ruling->diagnosis.cause, ruling->diagnosis.ranks);
+    }
+  }
+}
+
+}  // namespace kingpost::detail::hosts

@@ -1,0 +1,16 @@
+// Unique ids, and how ranks that hold one find each other.
+#pragma once
+
+#include "bootstrap/group.hpp"
+#include "nccl/comm.hpp"
+
+namespace kingpost::nccl {
+
+/// If the job may span hosts, this process then listens on a TCP port until the ranks have met.
+ncclUniqueId make_unique_id();
+
+/// Throws std::invalid_argument for an id that this process cannot use.
+Comm::Join join_by_id(const ncclUniqueId& id, int rank, int size, Device device);
+Comm::Join join_on_host(detail::Invitation invitation, Device device);
+
+}  // namespace kingpost::nccl

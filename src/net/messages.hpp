@@ -1,0 +1,261 @@
+// All that hosts say to each other. tests/fuzz feeds each parser arbitrary bytes.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bootstrap/diagnosis.hpp"
+#include "net/codec.hpp"
+#include "net/key.hpp"
+#include "settings.hpp"
+
+namespace kingpost::detail::net {
+
+/// Changes with any message below, and with how a call is cut into them.
+inline constexpr std::uint16_t network_version = 1;
+/// The longest payload of one UCX message.
+inline constexpr std::size_t payload_limit = std::size_t{256} << 10;
+inline constexpr std::size_t address_limit = 8192;
+
+enum class Kind : std::uint8_t {
+  // On the wire.
+  piece,
+  // On the mesh.
+  pulse,
+  probe,
+  farewell,
+  farewell_heard,
+  verdict,
+  letter,
+  request,
+  reply,
+};
+
+/// Comes before every payload. Its kind says what the words mean.
+struct Envelope {
+  /// The communicator's.
+  Key key;
+  std::uint32_t source = 0;
+  std::uint16_t version = network_version;
+  Kind kind = Kind::piece;
+  std::uint8_t lane = 0;
+  /// Counts the messages from one rank to another on a lane.
+  std::uint64_t sequence = 0;
+  std::array<std::uint64_t, 5> words = {};
+};
+static_assert(std::has_unique_object_representations_v<Envelope>);
+
+/// The coroutines that share a transfer, each with a lane of its own.
+inline constexpr int strands = 4;
+/// The collectives' lanes come first, and then those of sends and receives.
+inline constexpr int lane_count = 2 * strands;
+
+/// Nothing unless it comes from a rank of this communicator, and its payload is within the limit.
+inline std::optional<Envelope> parse_envelope(std::string_view bytes, std::size_t payload_bytes,
+                                              const Key& key, int ranks) {
+  Envelope envelope;
+  if (bytes.size() != sizeof envelope || payload_bytes > payload_limit) return std::nullopt;
+  std::memcpy(&envelope, bytes.data(), sizeof envelope);
+  const bool is_good = envelope.key == key && envelope.version == network_version &&
+                       envelope.source < static_cast<std::uint32_t>(ranks) &&
+                       envelope.kind <= Kind::reply &&
+                       envelope.lane < (envelope.kind == Kind::piece ? lane_count : 1);
+  return is_good ? std::optional(envelope) : std::nullopt;
+}
+
+void fields(auto& codec, Key& key) {
+  codec(key.low);
+  codec(key.high);
+}
+
+// Set-up.
+
+/// A rank's answer to the hub's challenge.
+struct Knock {
+  std::uint16_t version = network_version;
+  int rank = 0;
+  int size = 0;
+  Key nonce = {};
+  Key proof = {};
+};
+
+void fields(auto& codec, Knock& knock) {
+  codec(knock.version);
+  codec(knock.rank, max_job_ranks - 1);
+  codec(knock.size, max_job_ranks);
+  fields(codec, knock.nonce);
+  fields(codec, knock.proof);
+}
+
+/// What the hub sends.
+struct Notice {
+  enum class Kind : std::uint8_t { challenge, welcome, refusal, part, absent, lost };
+  Kind kind = Kind::challenge;
+  /// The challenge, or the hub's own proof.
+  Key key = {};
+  std::vector<int> ranks = {};
+  /// A refusal's cause.
+  std::string cause = {};
+  /// What one rank gave to the round. They come in rank order.
+  std::string part = {};
+};
+inline constexpr std::size_t part_limit = 3 * address_limit;
+
+void fields(auto& codec, Notice& notice) {
+  codec(notice.kind, Notice::Kind::lost);
+  fields(codec, notice.key);
+  codec.ranks(notice.ranks);
+  codec.words(notice.cause, 256);
+  codec(notice.part, part_limit);
+}
+
+/// Why the communicator, or a step of its set-up, failed. Without a cause, nothing did.
+struct Ruling {
+  Diagnosis diagnosis;
+};
+
+void fields(auto& codec, Ruling& ruling) {
+  codec(ruling.diagnosis.kind, ErrorKind::mismatch);
+  codec.ranks(ruling.diagnosis.ranks);
+  codec.words(ruling.diagnosis.call, 128);
+  codec.words(ruling.diagnosis.cause, 4096);
+}
+
+/// The first round: where a rank is, and what it asks for.
+struct Card {
+  std::uint16_t version = network_version;
+  int size = 0;
+  /// Ranks with the same identity count as one host, and must then have the same scope.
+  std::string identity;
+  std::string scope;
+  std::string host_name;
+  std::string nonce;
+  Key proof;
+  int process = 0;
+  /// The PID namespace, or 0 if it is unknown.
+  std::uint64_t process_space = 0;
+  bool on_gpu = false;
+  ExchangePlan exchange = ExchangePlan::automatic;
+  /// 0 without a limit.
+  std::uint64_t workspace_bytes = 0;
+};
+
+void fields(auto& codec, Card& card) {
+  codec(card.version);
+  codec(card.size, max_job_ranks);
+  codec(card.identity, 512);
+  codec(card.scope, 256);
+  codec.words(card.host_name, 64);
+  codec.words(card.nonce, 32);
+  fields(codec, card.proof);
+  codec(card.process);
+  codec(card.process_space);
+  codec(card.on_gpu);
+  codec(card.exchange, ExchangePlan::tree);
+  codec(card.workspace_bytes);
+}
+
+/// The second round, if the job spans hosts: how to reach a rank.
+struct Contact {
+  Ruling problem;
+  std::string wire_address;
+  std::string mesh_address;
+  int max_blocks = 0;
+  bool has_rdma = false;
+  bool has_gpudirect = false;
+};
+
+void fields(auto& codec, Contact& contact) {
+  fields(codec, contact.problem);
+  codec(contact.wire_address, address_limit);
+  codec(contact.mesh_address, address_limit);
+  codec(contact.max_blocks, 255);
+  codec(contact.has_rdma);
+  codec(contact.has_gpudirect);
+}
+
+// While it runs.
+
+enum class CountsKind : std::uint8_t { equal, on_host, on_device };
+
+/// What all ranks of a collective must agree on.
+struct Terms {
+  Operation operation = Operation::barrier;
+  DataType type = DataType::bits8;
+  Op op = Op::sum;
+  Order order = Order::rank;
+  CountsKind counts = CountsKind::equal;
+  std::uint8_t max_blocks = 0;
+  std::uint16_t root = 0;
+  /// With equal counts, the elements of a whole buffer or of a part.
+  std::uint64_t count = 0;
+  /// Of a list of counts, or of a fused operation's shape.
+  std::uint64_t digest = 0;
+
+  bool operator==(const Terms&) const = default;
+};
+static_assert(std::has_unique_object_representations_v<Terms>);
+
+/// A heartbeat.
+struct Pulse {
+  /// The collectives that the rank has begun, and the last of them.
+  std::uint64_t epoch = 0;
+  Terms terms;
+  /// The ranks that it is waiting for.
+  std::vector<int> awaited;
+};
+
+void fields(auto& codec, Pulse& pulse) {
+  codec(pulse.epoch);
+  codec(pulse.terms.operation, Operation::custom);
+  codec(pulse.terms.type, DataType::bits128);
+  codec(pulse.terms.op, Op::max);
+  codec(pulse.terms.order, Order::any);
+  codec(pulse.terms.counts, CountsKind::on_device);
+  codec(pulse.terms.max_blocks);
+  codec(pulse.terms.root);
+  codec(pulse.terms.count);
+  codec(pulse.terms.digest);
+  codec.ranks(pulse.awaited);
+}
+
+struct Letter {
+  std::string topic;
+  std::string body;
+};
+
+void fields(auto& codec, Letter& letter) {
+  codec.words(letter.topic, 128);
+  codec(letter.body, part_limit);
+}
+
+/// What a rank passed to `shrink`.
+struct ShrinkWish {
+  std::vector<int> excludes;
+  bool forces = false;
+};
+
+void fields(auto& codec, ShrinkWish& wish) {
+  codec.ranks(wish.excludes);
+  codec(wish.forces);
+}
+
+struct ShrinkDecision {
+  std::vector<int> members;
+  /// The ranks that may be alive and have not consented.
+  std::vector<int> silent;
+  bool has_quorum = false;
+};
+
+void fields(auto& codec, ShrinkDecision& decision) {
+  codec.ranks(decision.members);
+  codec.ranks(decision.silent);
+  codec(decision.has_quorum);
+}
+
+}  // namespace kingpost::detail::net

@@ -1,0 +1,316 @@
+#include "net/watch.hpp"
+
+#include <algorithm>
+
+#include "bootstrap/backoff.hpp"
+#include "net/blame.hpp"
+
+namespace kingpost::detail::net {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A host's ranks die one after another, and are named together.
+constexpr auto mourning = 300ms;
+constexpr auto idle_tick = 100ms;
+constexpr auto busy_tick = 5ms;
+
+Clock::duration to_duration(Seconds seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::min(seconds, Seconds(1e9)));
+}
+
+}  // namespace
+
+Watch::Watch(Mesh& mesh, const HostMap& hosts, const Options& options, Seconds silence_limit)
+    : mesh_(mesh),
+      hosts_(hosts),
+      name_(options.name),
+      timeout_(options.timeout),
+      silence_limit_(to_duration(silence_limit)),
+      period_(std::min<Clock::duration>(500ms, silence_limit_ / 4)),
+      others_(hosts.ranks()) {
+  listen();
+}
+
+void Watch::listen() {
+  mesh_.on(Kind::pulse, [this](const Envelope& envelope, std::string_view payload) {
+    std::optional<Pulse> pulse = decode<Pulse>(payload, hosts_.ranks());
+    if (!pulse) return false;
+    others_[envelope.source].pulse = std::move(*pulse);
+    others_[envelope.source].last_pulse = Clock::now();
+    return true;
+  });
+  mesh_.on(Kind::probe, [this](const Envelope& envelope, std::string_view payload) {
+    mesh_.send_copy(static_cast<int>(envelope.source), Kind::pulse, {}, encode(own_pulse()));
+    return payload.empty();
+  });
+  mesh_.on(Kind::farewell, [this](const Envelope& envelope, std::string_view payload) {
+    Acquaintance& other = others_[envelope.source];
+    other.standing = Standing::closing;
+    other.since = Clock::now();
+    other.pieces = envelope.words[0];
+    mesh_.wake();
+    return payload.empty();
+  });
+  mesh_.on(Kind::farewell_heard, [this](const Envelope& envelope, std::string_view payload) {
+    others_[envelope.source].heard_farewell = true;
+    return payload.empty();
+  });
+  mesh_.on(Kind::verdict, [this](const Envelope& /*envelope*/, std::string_view payload) {
+    const std::optional<Ruling> ruling = decode<Ruling>(payload, hosts_.ranks());
+    if (ruling) adopt(ruling->diagnosis);
+    return ruling.has_value();
+  });
+}
+
+std::uint64_t Watch::begin(const Terms& terms) {
+  const std::scoped_lock lock(pulse_mutex_);
+  pulse_.terms = terms;
+  return ++pulse_.epoch;
+}
+
+void Watch::set_wait(std::vector<int> awaited) {
+  const std::scoped_lock lock(pulse_mutex_);
+  pulse_.awaited = std::move(awaited);
+}
+
+Pulse Watch::own_pulse() const {
+  const std::scoped_lock lock(pulse_mutex_);
+  Pulse pulse = pulse_;
+  pulse.awaited.clear();
+  std::ranges::set_union(pulse_.awaited, awaited_on_host_, std::back_inserter(pulse.awaited));
+  return pulse;
+}
+
+void Watch::set_wait_on_host(std::vector<int> awaited) {
+  const std::scoped_lock lock(pulse_mutex_);
+  awaited_on_host_ = std::move(awaited);
+}
+
+void Watch::send_to_all(Kind kind, const std::string& payload) {
+  const auto kept = std::make_shared<const std::string>(payload);
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    const Standing standing = others_[rank].standing;
+    if (standing == Standing::present || standing == Standing::silent) {
+      mesh_.send(rank, kind, {}, *kept, kept);
+    }
+  }
+}
+
+void Watch::probe() {
+  const auto lock = mesh_.lock();
+  send_to_all(Kind::probe, "");
+}
+
+void Watch::adopt(const Diagnosis& diagnosis) {
+  if (has_verdict_) return;
+  verdict_ = diagnosis;
+  inquest_.reset();
+  if (diagnosis.kind == ErrorKind::lost &&
+      std::ranges::binary_search(diagnosis.ranks, mesh_.rank())) {
+    for (Acquaintance& other : others_) other.was_out_of_touch = true;
+  }
+  has_failed_ = true;
+  has_verdict_ = true;
+  mesh_.wake();
+}
+
+void Watch::fail(const Diagnosis& diagnosis) {
+  const auto lock = mesh_.lock();
+  if (has_verdict_) return;
+  adopt(diagnosis);
+  send_to_all(Kind::verdict, encode(Ruling{diagnosis}));
+}
+
+void Watch::suspect(const Diagnosis& suspicion, Seconds patience) {
+  const auto lock = mesh_.lock();
+  if (has_failed_) return;
+  inquest_ = {suspicion, Clock::now(), Clock::now() + to_duration(patience)};
+  has_failed_ = true;
+  send_to_all(Kind::probe, "");
+  mesh_.wake();
+}
+
+Diagnosis Watch::verdict() {
+  // The mesh's thread may be held up, or be the caller.
+  for (Backoff backoff; !has_verdict_; backoff.pause()) {
+    const auto lock = mesh_.lock();
+    mesh_.progress();
+    if (inquest_ && Clock::now() > inquest_->ends + idle_tick) conclude(Clock::now());
+  }
+  const auto lock = mesh_.lock();
+  return verdict_;
+}
+
+std::string Watch::describe(const Diagnosis& diagnosis) const {
+  return detail::describe(name_, diagnosis);
+}
+
+Acquaintance Watch::of(int rank) const {
+  const auto lock = mesh_.lock();
+  return others_[rank];
+}
+
+Standing Watch::standing(int rank) const {
+  const auto lock = mesh_.lock();
+  return others_[rank].standing;
+}
+
+std::vector<int> Watch::closed() const {
+  const auto lock = mesh_.lock();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    if (others_[rank].standing == Standing::closed) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Diagnosis Watch::describe_loss(const std::vector<int>& ranks) const {
+  const auto lock = mesh_.lock();
+  return loss_of(ranks);
+}
+
+Diagnosis Watch::loss_of(const std::vector<int>& ranks) const {
+  std::vector<int> died;
+  std::vector<int> closed;
+  std::vector<int> unheard;
+  for (const int rank : ranks) {
+    const Standing standing = others_[rank].standing;
+    const bool said_farewell = standing == Standing::closed || standing == Standing::closing;
+    (standing == Standing::dead ? died : said_farewell ? closed : unheard).push_back(rank);
+  }
+  Diagnosis diagnosis = {ErrorKind::lost, ranks, "", ""};
+  const auto add = [&](const std::vector<int>& some, const char* fate) {
+    if (some.empty()) return;
+    diagnosis.cause += text(diagnosis.cause.empty() ? "" : "; ", hosts_.describe(some, fate));
+  };
+  add(died, "died");
+  add(closed, "closed the communicator");
+  add(unheard, "fell silent: stopped, down or cut off");
+  return diagnosis;
+}
+
+/// Brings each rank's standing up to date, and fails the communicator if one has been lost.
+void Watch::review(Clock::time_point now) {
+  // A process that was stopped itself has heard nobody, and the others may have gone on without it.
+  const Clock::duration pause = now - std::exchange(last_tick_, now);
+  std::vector<int> lost;
+  bool is_certain = false;
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    if (rank == mesh_.rank()) continue;
+    Acquaintance& other = others_[rank];
+    Mesh::Peer& link = mesh_.peer(rank);
+    if (pause > silence_limit_ - 2 * period_) other.was_out_of_touch = true;
+    if (pause > 2 * period_ + idle_tick && other.standing == Standing::present) {
+      link.last_heard = now;
+    }
+    if (other.standing == Standing::present || other.standing == Standing::silent) {
+      const bool is_unheard = link.is_broken || now - link.last_heard > silence_limit_;
+      const Standing standing = link.was_reset ? Standing::dead
+                                : is_unheard   ? Standing::silent
+                                               : Standing::present;
+      if (std::exchange(other.standing, standing) != standing) other.since = now;
+      other.was_out_of_touch |= standing == Standing::silent;
+    }
+    const bool is_lost = other.standing == Standing::dead || other.standing == Standing::silent;
+    is_certain |= is_lost && (!link.is_broken || now - other.since >= mourning);
+    // The heartbeats of one host's ranks are out of step by up to a period.
+    if (is_lost || (other.standing == Standing::present &&
+                    now - link.last_heard > silence_limit_ - 2 * period_)) {
+      lost.push_back(rank);
+    }
+  }
+  if (!is_certain || has_verdict_) return;
+  Diagnosis diagnosis = loss_of(lost);
+  if (inquest_) diagnosis.call = inquest_->suspicion.call;
+  adopt(diagnosis);
+  send_to_all(Kind::verdict, encode(Ruling{diagnosis}));
+}
+
+void Watch::conclude(Clock::time_point now) {
+  const Diagnosis suspicion = inquest_->suspicion;
+  const int self = mesh_.rank();
+  std::vector<Pulse> pulses;
+  std::vector<int> died;
+  bool has_heard_all = true;
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    const Acquaintance& other = others_[rank];
+    pulses.push_back(rank == self ? own_pulse() : other.pulse);
+    if (other.standing == Standing::dead) died.push_back(rank);
+    if (rank == self || other.standing != Standing::present) continue;
+    const bool has_answered = other.last_pulse >= inquest_->began;
+    if (!has_answered) pulses.back().awaited.clear();
+    // A call that is merely wrong does not stop slower ranks from finishing the one before it.
+    const bool lags =
+        suspicion.kind == ErrorKind::mismatch && other.pulse.epoch < own_pulse().epoch;
+    if (has_answered && lags) mesh_.send(rank, Kind::probe, {});
+    has_heard_all = has_heard_all && has_answered && !lags;
+  }
+  const bool needs_pulses =
+      suspicion.kind == ErrorKind::mismatch || suspicion.kind == ErrorKind::timeout;
+  if (now < inquest_->ends && !(needs_pulses && has_heard_all && died.empty())) return;
+
+  Diagnosis diagnosis = suspicion;
+  if (!died.empty()) {
+    diagnosis = loss_of(died);
+    diagnosis.call = suspicion.call;
+  } else if (const auto mismatch = blame_mismatch(pulses); mismatch && needs_pulses) {
+    diagnosis = *mismatch;
+  } else if (suspicion.kind == ErrorKind::timeout) {
+    diagnosis = blame_timeout(pulses, self, hosts_, suspicion, timeout_.count());
+  }
+  adopt(diagnosis);
+  send_to_all(Kind::verdict, encode(Ruling{diagnosis}));
+}
+
+Clock::duration Watch::tick(const std::function<std::uint64_t(int)>& arrived) {
+  const auto lock = mesh_.lock();
+  const Clock::time_point now = Clock::now();
+  bool is_busy = false;
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    Acquaintance& other = others_[rank];
+    if (other.standing != Standing::closing) continue;
+    is_busy = true;
+    if (arrived(rank) < other.pieces && !has_verdict_ && now - other.since < silence_limit_)
+      continue;
+    other.standing = Standing::closed;
+    other.since = now;
+    mesh_.send(rank, Kind::farewell_heard, {});
+  }
+  if (has_left_) return is_busy ? busy_tick : idle_tick;
+  if (now - last_beat_ >= period_) {
+    last_beat_ = now;
+    send_to_all(Kind::pulse, encode(own_pulse()));
+  }
+  review(now);
+  if (inquest_) conclude(now);
+  return is_busy || inquest_ ? busy_tick : std::min<Clock::duration>(idle_tick, period_);
+}
+
+void Watch::leave(const std::vector<std::uint64_t>& pieces,
+                  const std::function<void()>& drive_wire) {
+  const auto is_listening = [&](int rank) {
+    return rank != mesh_.rank() && !mesh_.peer(rank).is_broken &&
+           (others_[rank].standing == Standing::present ||
+            others_[rank].standing == Standing::closing);
+  };
+  {
+    const auto lock = mesh_.lock();
+    has_left_ = true;
+    for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+      if (rank != mesh_.rank()) mesh_.send(rank, Kind::farewell, {pieces[rank]});
+    }
+  }
+  for (Backoff backoff; backoff.waited() < silence_limit_ / 2; backoff.pause()) {
+    drive_wire();
+    const auto lock = mesh_.lock();
+    mesh_.progress();
+    bool is_heard = true;
+    for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+      is_heard = is_heard && (others_[rank].heard_farewell || !is_listening(rank));
+    }
+    if (is_heard) return;
+  }
+}
+
+}  // namespace kingpost::detail::net

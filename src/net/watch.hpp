@@ -1,0 +1,125 @@
+// Heartbeats, and the verdict on a communicator that spans hosts.
+//
+// Every rank tells every other twice a second what it is doing. A rank that finds something wrong
+// first asks all for that afresh, so that it can blame the cause and not the nearest effect. Then
+// it sends its verdict to all, and each keeps the first that it gets.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "kingpost/init.hpp"
+#include "net/host_map.hpp"
+#include "net/mesh.hpp"
+
+namespace kingpost::detail::net {
+
+enum class Standing : std::uint8_t {
+  present,
+  /// It has said farewell, and some of its pieces have yet to arrive.
+  closing,
+  closed,
+  /// Its host closed the connection without a farewell.
+  dead,
+  /// Stopped, cut off, or on a host that is down. It may come back.
+  silent,
+};
+
+/// What one rank knows of another.
+struct Acquaintance {
+  Standing standing = Standing::present;
+  Clock::time_point since;
+  /// If the two have ever lost touch, nothing that follows proves that the other has ended.
+  bool was_out_of_touch = false;
+  Pulse pulse;
+  Clock::time_point last_pulse;
+  /// The pieces that it had sent to this rank when it closed.
+  std::uint64_t pieces = 0;
+  bool heard_farewell = false;
+};
+
+/// Any thread may call any function, without the mesh's lock.
+class Watch {
+ public:
+  Watch(Mesh& mesh, const HostMap& hosts, const Options& options, Seconds silence_limit);
+
+  // This rank's own pulse.
+
+  /// Returns the new collective's number.
+  std::uint64_t begin(const Terms& terms);
+  /// Whom it waits for on the network, and in a step among its host's ranks. Both ascend.
+  void set_wait(std::vector<int> awaited);
+  void set_wait_on_host(std::vector<int> awaited);
+  [[nodiscard]] Pulse own_pulse() const;
+
+  // Failure.
+
+  /// From the first suspicion on.
+  [[nodiscard]] bool has_failed() const { return has_failed_; }
+  [[nodiscard]] bool has_verdict() const { return has_verdict_; }
+  /// For a cause that is certain.
+  void fail(const Diagnosis& diagnosis);
+  /// For what may be an effect. It becomes the verdict if nothing better is found within
+  /// `patience`.
+  void suspect(const Diagnosis& suspicion, Seconds patience = Seconds(0.3));
+  /// For a communicator that has failed. It waits for the verdict.
+  [[nodiscard]] Diagnosis verdict();
+  [[nodiscard]] std::string describe(const Diagnosis& diagnosis) const;
+
+  // The others.
+
+  [[nodiscard]] Acquaintance of(int rank) const;
+  [[nodiscard]] Standing standing(int rank) const;
+  /// Ascending.
+  [[nodiscard]] std::vector<int> closed() const;
+  /// For ranks that are not present.
+  [[nodiscard]] Diagnosis describe_loss(const std::vector<int>& ranks) const;
+  /// Asks all for their pulse.
+  void probe();
+
+  /// Says farewell, and waits a moment until each rank has all `pieces[rank]` that this one sent.
+  void leave(const std::vector<std::uint64_t>& pieces, const std::function<void()>& drive_wire);
+
+  /// For the mesh's thread. `arrived(rank)` gives the pieces from that rank so far.
+  Clock::duration tick(const std::function<std::uint64_t(int)>& arrived);
+
+ private:
+  struct Inquest {
+    Diagnosis suspicion;
+    Clock::time_point began;
+    Clock::time_point ends;
+  };
+
+  void listen();
+  void send_to_all(Kind kind, const std::string& payload);
+  void review(Clock::time_point now);
+  void conclude(Clock::time_point now);
+  void adopt(const Diagnosis& diagnosis);
+  [[nodiscard]] Diagnosis loss_of(const std::vector<int>& ranks) const;
+
+  Mesh& mesh_;
+  const HostMap& hosts_;
+  std::string name_;
+  Seconds timeout_;
+  Clock::duration silence_limit_;
+  Clock::duration period_;
+
+  mutable std::mutex pulse_mutex_;
+  Pulse pulse_;
+  std::vector<int> awaited_on_host_;
+
+  // Under the mesh's lock.
+  std::vector<Acquaintance> others_;
+  std::optional<Inquest> inquest_;
+  Diagnosis verdict_;
+  Clock::time_point last_tick_ = Clock::now();
+  Clock::time_point last_beat_;
+  bool has_left_ = false;
+
+  std::atomic<bool> has_failed_ = false;
+  std::atomic<bool> has_verdict_ = false;
+};
+
+}  // namespace kingpost::detail::net

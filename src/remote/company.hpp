@@ -1,0 +1,55 @@
+// A communicator's ranks as one-sided access sees them, whether they are on one host or several.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "hosts/network.hpp"
+
+namespace kingpost::detail {
+
+class Company {
+ public:
+  /// `spanning` is null on one host.
+  Company(Engine& engine, hosts::Network* spanning) : local(engine), network(spanning) {}
+
+  Engine& local;
+  hosts::Network* const network;
+
+  [[nodiscard]] int rank() const {
+    return network != nullptr ? network->rank : local.group().rank();
+  }
+  [[nodiscard]] int size() const {
+    return network != nullptr ? network->size() : local.group().size();
+  }
+  [[nodiscard]] const Options& options() const {
+    return network != nullptr ? network->roster.options : local.group().options();
+  }
+  /// Its rank in `local`, if it is on this host.
+  [[nodiscard]] std::optional<int> local_rank(int peer) const;
+
+  /// Collective.
+  template <class T>
+  std::vector<T> all_gather(const char* step, const T& value) const {
+    if (network == nullptr) return local.group().all_gather(step, value);
+    std::vector<T> values;
+    for (std::string part :
+         network->letters.all_gather(step, {reinterpret_cast<const char*>(&value), sizeof value})) {
+      part.resize(sizeof value);
+      std::memcpy(&values.emplace_back(), part.data(), sizeof value);
+    }
+    return values;
+  }
+
+  // Any thread may call these.
+
+  [[nodiscard]] bool has_failed() const;
+  void throw_if_failed() const;
+  void fail(const Diagnosis& diagnosis) const;
+  /// What has become of `peer`, if it has died, closed or fallen silent.
+  [[nodiscard]] std::optional<std::string> loss_of(int peer) const;
+  [[noreturn]] void throw_error(const Diagnosis& diagnosis) const;
+};
+
+}  // namespace kingpost::detail

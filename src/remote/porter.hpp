@@ -1,0 +1,47 @@
+// The thread that serves one exposed window's queue, for the kernels of this rank.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <thread>
+
+#include "kingpost/remote.hpp"
+#include "remote/exposure.hpp"
+
+namespace kingpost::detail {
+
+class Gateway;
+
+class Porter {
+ public:
+  /// During a visit. The gateway outlives it.
+  Porter(Gateway& gateway, std::shared_ptr<const Exposure> exposure);
+  Porter(const Porter&) = delete;
+  Porter& operator=(const Porter&) = delete;
+  Porter(Porter&&) = delete;
+  Porter& operator=(Porter&&) = delete;
+  /// It first serves what has been posted.
+  ~Porter();
+
+  [[nodiscard]] const RemoteHandle& handle() const { return handle_; }
+  /// Returns once the requests posted so far have been served, or it has stopped.
+  void drain() const;
+  /// Whether the caller is a porter, which must not run the user's callbacks.
+  static bool is_current();
+
+ private:
+  void work();
+  /// Returns whether there was a request.
+  bool serve_next();
+
+  Gateway& gateway_;
+  std::shared_ptr<const Exposure> exposure_;
+  std::shared_ptr<std::byte> table_;
+  std::shared_ptr<std::byte> queue_;
+  RemoteHandle handle_;
+  std::atomic<std::uint64_t> ticket_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace kingpost::detail
