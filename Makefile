@@ -33,8 +33,10 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
 PIP_INSTALL := $(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet
 
-# The package and the C++ tests share one build tree, so the library is compiled once.
-install_kingpost = $(VENV_PYTHON) -m pip install --disable-pip-version-check --verbose \
+# The package and the C++ tests share one build tree, so the library is compiled once. The build
+# imports an installed Kingpost for its CMake prefix, and new Python files fail on an old extension.
+install_kingpost = $(VENV_PYTHON) -m pip uninstall --quiet --quiet --yes kingpost && \
+  $(VENV_PYTHON) -m pip install --disable-pip-version-check --verbose \
   --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD)/main \
   $(foreach each,$(1) $(DEFINES),--config-settings cmake.define.$(each))
 
