@@ -62,6 +62,8 @@ include(hosts/sources.cmake)
 add_test(NAME cpu COMMAND kingpost-tests --gtest_filter=-*/Gpu*)
 add_test(NAME gpu COMMAND kingpost-tests --gtest_filter=*/Gpu*)
 set_tests_properties(cpu gpu PROPERTIES RUN_SERIAL ON TIMEOUT 1200)
+# ThreadSanitizer can misread the size of the thread-local storage of a library loaded later, as UCX is.
+set_tests_properties(cpu PROPERTIES ENVIRONMENT_MODIFICATION "TSAN_OPTIONS=string_append: intercept_tls_get_addr=0")
 set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "needs a GPU")
 
 add_test(NAME small-shm

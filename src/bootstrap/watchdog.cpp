@@ -8,7 +8,7 @@
 namespace kingpost::detail {
 namespace {
 
-constexpr std::chrono::milliseconds period{50};
+constexpr std::chrono::milliseconds period{100};
 
 bool has_died(pthread_mutex_t& life) {
   const int result = pthread_mutex_trylock(&life);

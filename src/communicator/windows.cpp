@@ -66,6 +66,7 @@ Windows::Reservation Windows::reserve(const char* step, std::size_t bytes) {
   if (bytes > std::size_t{1} << 48) {
     refuse(step, ": ", static_cast<std::int64_t>(bytes), " bytes is no possible size");
   }
+  if (before_change) before_change(step);
   backend_.wait_idle();
 
   struct Request {

@@ -41,6 +41,9 @@ class Windows {
   std::shared_ptr<const WindowState> adopt(std::span<void* const> peers, std::size_t bytes,
                                            std::shared_ptr<void> owner);
 
+  /// Runs before memory is allocated or freed, for calls that the back end does not know of.
+  std::function<void(const char* step)> before_change;
+
   [[nodiscard]] bool owns(const WindowState& state) const;
 
   /// Sets the places of a call's buffers.

@@ -19,6 +19,8 @@ inline constexpr int announcement_berth = 2;
 inline constexpr int first_shared_berth = 3;
 inline constexpr int berth_count = 32;
 inline constexpr int order_limit = 16;
+/// The ticket of an errand that was not posted.
+inline constexpr std::uint64_t no_ticket = ~std::uint64_t{0};
 
 struct CopyOrder {
   std::uint64_t to;
@@ -47,12 +49,16 @@ struct Dock {
   std::uint64_t pulse;
   /// Set by a kernel that gave up.
   alignas(64) std::uint64_t abandoned;
+  /// Set by a collective that began while another was running.
+  std::uint64_t overlapped;
   Berth berths[berth_count];
 };
 
 /// On the device.
 struct DockState {
   std::uint64_t tickets;
+  /// 1 from a collective's first kernel to its last.
+  std::uint64_t running;
   /// 1 while a kernel holds the berth.
   std::uint64_t taken[berth_count];
   /// Each berth's last ticket, and its orders carried out.
@@ -83,11 +89,20 @@ struct DockHandle {
     store_relaxed(alarms[1], 1);
   }
 
+  /// For one thread, around a collective. Two at once would take each other's berths, which only a
+  /// graph replay can bring about.
+  KINGPOST_INLINE void begin_collective() const {
+    if (fetch_or(&state->running, 1) == 0 || is_alarmed()) return;
+    store_release(&dock->overlapped, 1);
+    raise_alarm();
+  }
+  KINGPOST_INLINE void end_collective() const { store_relaxed(&state->running, 0); }
+
   /// For one thread, after the errand's input has been written. After an alarm that input may be
   /// poison, and nothing is posted.
   KINGPOST_INLINE void post(int index, std::uint64_t errand) const {
     if (is_alarmed()) {
-      state->ticket[index] = ~std::uint64_t{0};
+      state->ticket[index] = no_ticket;
       return;
     }
     Berth& berth = dock->berths[index];
@@ -129,6 +144,8 @@ struct DockHandle {
       if (team.thread() == 0) {
         bool has_order = false;
         const bool is_well = await([&] {
+          // Orders that are left belong to a call that failed, whose buffers may be gone.
+          if (state->ticket[index] == no_ticket) return false;
           has_order = load_acquire(&berth.ordered) != served;
           return has_order || load_acquire(&berth.done) == state->ticket[index];
         });

@@ -27,6 +27,7 @@ __global__ __launch_bounds__(block_threads) void move_kernel(
 }
 
 __global__ void post_kernel(DockHandle dock, int berth, std::uint64_t errand) {
+  if (berth == announcement_berth) dock.begin_collective();
   dock.post(berth, errand);
 }
 
@@ -43,8 +44,9 @@ __global__ __launch_bounds__(block_threads) void exchange_kernel(DockHandle dock
 
 /// It is one block, so that an alarm which comes meanwhile spoils all or nothing.
 __global__ __launch_bounds__(block_threads) void seal_kernel(
-    DockHandle dock, bool has_failed, const __grid_constant__ Batch<Output> outputs) {
-  if (BlockTeam::all(!has_failed && !dock.is_alarmed())) return;
+    DockHandle dock, Ending ending, const __grid_constant__ Batch<Output> outputs) {
+  if (threadIdx.x == 0 && ending == Ending::collective) dock.end_collective();
+  if (BlockTeam::all(ending != Ending::failure && !dock.is_alarmed())) return;
   if (threadIdx.x == 0) dock.raise_alarm();
   for (int i = 0; i < outputs.count; ++i) {
     const Output& output = outputs.items[i];
@@ -117,11 +119,11 @@ void launch_exchange(const DockHandle& dock, std::uint64_t errand, cudaStream_t 
   launch(exchange_kernel, 1, block_threads, stream, dock, errand);
 }
 
-void launch_seal(const DockHandle& dock, std::span<const Output> outputs, bool has_failed,
+void launch_seal(const DockHandle& dock, std::span<const Output> outputs, Ending ending,
                  cudaStream_t stream) {
-  if (outputs.empty() && !has_failed) return;
+  if (outputs.empty() && ending == Ending::messages) return;
   in_batches(outputs, [&](const Batch<Output>& batch) {
-    launch(seal_kernel, 1, block_threads, stream, dock, has_failed, batch);
+    launch(seal_kernel, 1, block_threads, stream, dock, ending, batch);
   });
 }
 

@@ -15,6 +15,9 @@ struct Output {
   std::size_t bytes;
 };
 
+/// What a seal follows.
+enum class Ending : std::uint8_t { messages, collective, failure };
+
 /// Loading a kernel can wait for others to end, so it must not be left to the first call.
 void load_step_kernels();
 
@@ -22,8 +25,8 @@ void launch_moves(std::span<const Move> moves, int max_blocks, cudaStream_t stre
 void launch_post(const DockHandle& dock, int berth, std::uint64_t errand, cudaStream_t stream);
 void launch_serve(const DockHandle& dock, int berth, cudaStream_t stream);
 void launch_exchange(const DockHandle& dock, std::uint64_t errand, cudaStream_t stream);
-/// Sets all bits of the outputs if the alarm is raised, which with `has_failed` it first does.
-void launch_seal(const DockHandle& dock, std::span<const Output> outputs, bool has_failed,
+/// Sets all bits of the outputs if the alarm is raised, which after a failure it first does.
+void launch_seal(const DockHandle& dock, std::span<const Output> outputs, Ending ending,
                  cudaStream_t stream);
 
 }  // namespace kingpost::detail::hosts

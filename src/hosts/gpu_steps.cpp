@@ -50,6 +50,7 @@ class GpuSteps final : public Steps {
   Stream begin(Stream stream, std::span<const int> lanes) override {
     const OnGpu guard(gpu_);
     lanes_.assign(lanes.begin(), lanes.end());
+    ending_ = Ending::messages;
     // Ranks in one process may share the default stream, where each would wait behind another.
     detours_ = shares_process_ && (stream == nullptr || stream == cudaStreamLegacy);
     if (detours_) detour_.follow(stream);
@@ -65,7 +66,7 @@ class GpuSteps final : public Steps {
       if (buffer.output != nullptr)
         outputs.push_back({static_cast<std::byte*>(buffer.output), buffer.bytes});
     }
-    launch_seal(dock_, outputs, has_failed, use_.stream);
+    launch_seal(dock_, outputs, has_failed ? Ending::failure : ending_, use_.stream);
     if (!lanes_.empty()) order().after(lanes_, use_);
     if (detours_) wait_idle();
   }
@@ -77,6 +78,7 @@ class GpuSteps final : public Steps {
 
   void start(int berth, Errand errand) override {
     const OnGpu guard(gpu_);
+    if (berth == announcement_berth) ending_ = Ending::collective;
     launch_post(dock_, berth, enrol(std::move(errand)), use_.stream);
   }
 
@@ -131,6 +133,7 @@ class GpuSteps final : public Steps {
   // The call being issued.
   std::vector<int> lanes_;
   StreamUse use_;
+  Ending ending_ = Ending::messages;
   bool detours_ = false;
 };
 

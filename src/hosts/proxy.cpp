@@ -66,6 +66,24 @@ bool Proxy::rest(Seconds idle) {
                              [&] { return stopping_ || last_number_ != known; });
 }
 
+void Proxy::heed_kernels() {
+  const int rank = network_.rank;
+  if (load_acquire(&dock_.abandoned) != 0) {
+    network_.watch.fail({ErrorKind::timeout,
+                         {rank},
+                         "",
+                         text("rank ", rank, "'s process stood still while its GPU waited")});
+  }
+  if (load_acquire(&dock_.overlapped) != 0) {
+    network_.watch.fail({ErrorKind::other,
+                         {rank},
+                         "",
+                         text("on rank ", rank,
+                              ", another collective of this communicator was still running; order "
+                              "graph replays against other calls")});
+  }
+}
+
 void Proxy::serve() {
   pthread_setname_np(pthread_self(), "kingpost-proxy");
   const int rank = network_.rank;
@@ -80,14 +98,10 @@ void Proxy::serve() {
       last_pulse = now;
       store_relaxed(&dock_.pulse, load_relaxed(&dock_.pulse) + 1);
     }
-    if (load_acquire(&dock_.abandoned) != 0) {
-      network_.watch.fail({ErrorKind::timeout,
-                           {rank},
-                           "",
-                           text("rank ", rank, "'s process stood still while its GPU waited")});
-    }
+    heed_kernels();
     if (has_moved || rest(now - last_work)) last_work = net::Clock::now();
   }
+  heed_kernels();
   // A call's announcement is posted before the step that failed.
   while (!network_.watch.has_failed() && admit()) runner_.step();
   network_.awaits_proxy = false;

@@ -36,6 +36,8 @@ class Proxy {
   void serve();
   /// Takes the next post, if it is there.
   bool admit();
+  /// Fails the communicator if a kernel has given cause.
+  void heed_kernels();
   /// Returns whether an errand was enrolled meanwhile.
   bool rest(Seconds idle);
 

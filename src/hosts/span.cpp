@@ -70,6 +70,13 @@ Span::Span(Communicator on_host, Roster roster, const HostSettings& settings,
               ? make_gpu_steps(network_, engine_, scratch_bytes(network_.roster))
               : make_cpu_steps(network_, engine_, scratch_bytes(network_.roster), settings.docked)),
       gateway_(std::make_shared<Gateway>(engine_, &network_)) {
+  if (engine_.device().is_cuda()) {
+    // Hosts may share a GPU, and freeing its memory waits for the kernels of all.
+    engine_.windows().before_change = [this](const char* step) {
+      steps_->wait_idle();
+      network_.letters.all_gather(step, "");
+    };
+  }
   network_.start();
 }
 

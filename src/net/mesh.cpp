@@ -11,6 +11,8 @@ namespace {
 constexpr std::uint64_t overtaking_limit = 256;
 /// The thread lets go of the lock after so many rounds.
 constexpr int rounds_in_a_row = 16;
+/// Accesses come in runs, and waking the thread costs their sender more than a short one takes.
+constexpr std::chrono::microseconds vigil(100);
 
 }  // namespace
 
@@ -78,6 +80,7 @@ bool Mesh::arrive(const Arrival& arrival) {
   }
   Link& link = links_[envelope->source];
   link.peer.last_heard = Clock::now();
+  if (envelope->kind == Kind::request) vigil_ends_ = link.peer.last_heard + vigil;
   const std::string_view payload(static_cast<const char*>(arrival.data), arrival.bytes);
   if (envelope->sequence != link.handled) {
     link.ahead.try_emplace(envelope->sequence, *envelope, payload);
@@ -113,7 +116,7 @@ void Mesh::serve(const Tick& tick) {
       const auto held = lock();
       int rounds = 0;
       while (rounds < rounds_in_a_row && worker_->progress()) ++rounds;
-      if (rounds < rounds_in_a_row) events[1].fd = worker_->arm();
+      if (rounds < rounds_in_a_row && Clock::now() > vigil_ends_) events[1].fd = worker_->arm();
     }
     const auto rest = std::chrono::ceil<std::chrono::milliseconds>(due - Clock::now()).count();
     poll(events.data(), events.size(), events[1].fd < 0 || rest < 0 ? 0 : static_cast<int>(rest));

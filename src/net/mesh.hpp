@@ -91,6 +91,8 @@ class Mesh final : private Worker::Listener {
   int rank_;
   bool has_rdma_;
   std::vector<Link> links_;
+  /// Until then the thread polls, and does not sleep.
+  Clock::time_point vigil_ends_;
   std::array<Handler, static_cast<int>(Kind::reply) + 1> handlers_;
   std::atomic<std::uint64_t> refused_ = 0;
   std::atomic<bool> stopping_ = false;

@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 /// A host's ranks die one after another, and are named together.
 constexpr auto mourning = 300ms;
-constexpr auto idle_tick = 100ms;
+constexpr auto idle_tick = 250ms;
 constexpr auto busy_tick = 5ms;
 
 Clock::duration to_duration(Seconds seconds) {
@@ -284,7 +284,10 @@ Clock::duration Watch::tick(const std::function<std::uint64_t(int)>& arrived) {
   }
   review(now);
   if (inquest_) conclude(now);
-  return is_busy || inquest_ ? busy_tick : std::min<Clock::duration>(idle_tick, period_);
+  const bool mourns = !has_verdict_ && std::ranges::any_of(others_, [](const Acquaintance& other) {
+    return other.standing == Standing::dead || other.standing == Standing::silent;
+  });
+  return is_busy || inquest_ || mourns ? busy_tick : std::min<Clock::duration>(idle_tick, period_);
 }
 
 void Watch::leave(const std::vector<std::uint64_t>& pieces,

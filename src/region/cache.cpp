@@ -63,6 +63,8 @@ void RegionCache::read(std::size_t offset, std::span<std::byte> out) {
   }
   for_each_granule(offset, out.size(),
                    [&](std::size_t granule, std::size_t begin, std::size_t end, std::size_t done) {
+                     // Its home may have been lost since the fetch that followed the failure.
+                     if (knows_of_failure_) gateway->require_present("read", layout.home(granule));
                      Line& line = line_of("read", granule);
                      if (line.version || line.dirty.covers(begin, end)) {
                        ++stats.hits;

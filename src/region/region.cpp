@@ -90,6 +90,7 @@ CoherentRegion Communicator::region(std::size_t bytes, std::size_t cache_bytes) 
   const std::shared_ptr<Gateway> gateway = engine.gateway();
   const Company& company = gateway->company;
   company.throw_if_failed();
+  engine.wait_idle();
   const std::vector<std::size_t> sizes = company.all_gather("region", bytes);
   for (int peer = 0; peer < size(); ++peer) {
     if (sizes[peer] == sizes[0]) continue;
@@ -108,8 +109,9 @@ CoherentRegion Communicator::region(std::size_t bytes, std::size_t cache_bytes) 
   std::vector<void*> shares(engine->group().size());
   for (int index = 0; index < std::ssize(shares); ++index) shares[index] = memory.of(index);
   return CoherentRegion(std::make_shared<RegionCache>(
-      gateway, gateway->expose("region", shares, layout.share_bytes(), false, memory.base), layout,
-      cache_bytes));
+      gateway,
+      gateway->expose("region", shares, layout.share_bytes(), memory.base, make_contended_hands()),
+      layout, cache_bytes));
 }
 
 }  // namespace kingpost

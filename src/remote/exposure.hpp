@@ -17,7 +17,6 @@ struct Exposure {
   std::vector<std::byte*> shares;
   std::vector<std::uint64_t> bytes;
   std::shared_ptr<Hands> hands;
-  bool is_on_gpu = false;
   std::shared_ptr<const void> memory;
 
   [[nodiscard]] bool holds(int rank, std::uint64_t offset, std::uint64_t length) const {

@@ -11,23 +11,14 @@ namespace {
 /// As many as a word has bits, in which ranks tell each other which they hold.
 constexpr std::size_t exposure_limit = 64;
 constexpr std::size_t pieces_in_flight = 8;
-
-class HostHands final : public Hands {
- public:
-  void copy(void* to, const void* from, std::size_t bytes) override {
-    if (bytes != 0) std::memmove(to, from, bytes);
-  }
-  std::uint64_t atomic(std::uint64_t* word, const RemoteRequest& request) override {
-    return apply_atomic(word, request);
-  }
-};
+constexpr std::size_t unconfirmed_byte_limit = std::size_t{32} << 20;
 
 }  // namespace
 
 Gateway::Gateway(Engine& local, hosts::Network* network)
     : company(local, network),
       name_(company.options().name),
-      host_hands_(std::make_shared<HostHands>()),
+      host_hands_(make_host_hands()),
       writes_(company.size()),
       flushed_(company.size()) {
   if (network == nullptr) return;
@@ -50,6 +41,8 @@ void Gateway::close() {
     for (const std::weak_ptr<Porter>& entry : porters_) {
       if (const std::shared_ptr<Porter> porter = entry.lock()) porter->drain();
     }
+    for (auto& buffer : std::exchange(porters_memory_, {}))
+      company.local.group().segment().keep(std::move(buffer));
   }
   is_closed_ = true;
   const std::unique_lock no_visits(visits_);
@@ -65,16 +58,13 @@ void Gateway::employ(const std::shared_ptr<Porter>& porter) {
   const std::scoped_lock lock(porters_mutex_);
   std::erase_if(porters_, [](const std::weak_ptr<Porter>& entry) { return entry.expired(); });
   porters_.push_back(porter);
+  for (const auto& buffer : porter->memory()) porters_memory_.push_back(buffer);
 }
 
 std::shared_ptr<const Exposure> Gateway::expose(const char* step, std::span<void* const> shares,
-                                                std::size_t bytes, bool is_on_gpu,
-                                                std::shared_ptr<const void> memory) {
-  const Device device = company.local.device();
-  if (!device_hands_) {
-    device_hands_ =
-        device.is_cuda() ? make_gpu_hands(company.local.backend(), device.index()) : host_hands_;
-  }
+                                                std::size_t bytes,
+                                                std::shared_ptr<const void> memory,
+                                                std::shared_ptr<Hands> hands) {
   struct Offer {
     std::uint64_t bytes;
     std::uint64_t held;
@@ -82,14 +72,26 @@ std::shared_ptr<const Exposure> Gateway::expose(const char* step, std::span<void
   Offer own = {bytes, 0};
   for (std::size_t i = 0; i < kept_.size(); ++i)
     own.held |= kept_[i].held.expired() ? 0 : std::uint64_t{1} << i;
-  const auto exposure = std::make_shared<Exposure>(Exposure{
-      ++last_id_, {}, {}, is_on_gpu ? device_hands_ : host_hands_, is_on_gpu, std::move(memory)});
+  const auto exposure =
+      std::make_shared<Exposure>(Exposure{++last_id_, {}, {}, std::move(hands), std::move(memory)});
   std::uint64_t held = 0;
   for (const Offer& offer : company.all_gather(step, own)) {
     const std::optional<int> index = company.local_rank(static_cast<int>(exposure->bytes.size()));
     exposure->shares.push_back(index ? static_cast<std::byte*>(shares[*index]) : nullptr);
     exposure->bytes.push_back(offer.bytes);
     held |= offer.held;
+  }
+  // No rank's call waits now, so kernels may be loaded and memory freed.
+  if (!device_hands_) {
+    const Device device = company.local.device();
+    device_hands_ =
+        device.is_cuda() ? make_gpu_hands(company.local.backend(), device.index()) : host_hands_;
+    company.local.group().segment().keep(device_hands_);
+  }
+  if (!exposure->hands) exposure->hands = device_hands_;
+  {
+    const std::scoped_lock lock(porters_mutex_);
+    std::erase_if(porters_memory_, [](const auto& buffer) { return buffer.use_count() == 1; });
   }
   for (std::size_t i = kept_.size(); i-- > 0;) {
     if ((held >> i & 1) != 0) continue;
@@ -225,6 +227,11 @@ void Gateway::put(const char* call, const Exposure& exposure, int peer, std::siz
     return;
   }
   in_pieces(call, data.size(), false, [&](std::size_t first, std::size_t length) {
+    // A GPU's rank queues what arrives, and may copy it more slowly than the network brings it.
+    if (company.local.device().is_cuda() && (unpaced_bytes_ += length) > unconfirmed_byte_limit) {
+      unpaced_bytes_ = 0;
+      flush(call);
+    }
     return submit({exposure.id, {RemoteVerb::put, peer, offset + first, length}},
                   data.subspan(first, length), {});
   });

@@ -43,10 +43,11 @@ class Gateway {
   const Company company;
 
   /// Collective. `shares` are those of this host's ranks, and `memory` keeps them mapped. It is
-  /// kept until the first `expose` after every rank has dropped the result.
+  /// kept until the first `expose` after every rank has dropped the result. Without `hands`, the
+  /// shares are on the communicator's device.
   std::shared_ptr<const Exposure> expose(const char* step, std::span<void* const> shares,
-                                         std::size_t bytes, bool is_on_gpu,
-                                         std::shared_ptr<const void> memory);
+                                         std::size_t bytes, std::shared_ptr<const void> memory,
+                                         std::shared_ptr<Hands> hands = nullptr);
   /// For the user's own arrays, which may be on the device. There are none before an `expose`.
   [[nodiscard]] Hands& hands() const { return *device_hands_; }
   /// Closing waits for what has been posted to `porter`.
@@ -113,6 +114,9 @@ class Gateway {
   std::uint64_t last_id_ = 0;
   std::mutex porters_mutex_;
   std::vector<std::weak_ptr<Porter>> porters_;
+  /// Freeing it can wait for kernels, so it outlasts its porter until the next `expose`.
+  std::vector<std::shared_ptr<std::byte>> porters_memory_;
+  std::atomic<std::size_t> unpaced_bytes_ = 0;
 
   // Under the mesh's lock.
   std::map<std::uint64_t, Pending*> awaited_;

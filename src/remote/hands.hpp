@@ -23,7 +23,15 @@ class Hands {
   /// Either end may be in host memory.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
   virtual std::uint64_t atomic(std::uint64_t* word, const RemoteRequest& request) = 0;
+  /// Whether the network may read the memory where it lies.
+  [[nodiscard]] virtual bool lends_memory() const { return false; }
 };
+
+/// For a window in host memory, whose users keep their reads apart from writes.
+std::shared_ptr<Hands> make_host_hands();
+/// For host memory that is read while others write it. Each byte that a copy reads is old or new,
+/// and so is each aligned word.
+std::shared_ptr<Hands> make_contended_hands();
 
 class Backend;
 std::shared_ptr<Hands> make_gpu_hands(Backend& backend, int device);

@@ -1,6 +1,7 @@
 // The thread that serves one exposed window's queue, for the kernels of this rank.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <thread>
@@ -24,6 +25,9 @@ class Porter {
   ~Porter();
 
   [[nodiscard]] const RemoteHandle& handle() const { return handle_; }
+  [[nodiscard]] std::array<std::shared_ptr<std::byte>, 2> memory() const {
+    return {table_, queue_};
+  }
   /// Returns once the requests posted so far have been served, or it has stopped.
   void drain() const;
   /// Whether the caller is a porter, which must not run the user's callbacks.

@@ -92,7 +92,7 @@ class Entry {
   /// The network takes host memory, and a GPU communicator's arrays may not be in it.
   template <class Visit>
   void in_parts(int peer, std::size_t bytes, Visit visit) const {
-    const bool stages = exposure_.is_on_gpu && exposure_.shares[peer] == nullptr;
+    const bool stages = !exposure_.hands->lends_memory() && exposure_.shares[peer] == nullptr;
     std::vector<std::byte> staging(stages ? std::min(bytes, std::size_t{4} << 20) : 0);
     const std::size_t most = stages ? staging.size() : bytes;
     for (std::size_t first = 0; first < bytes; first += most) {
@@ -179,10 +179,10 @@ RemoteWindow Communicator::expose(const Window& window) {
   if (!engine->windows().owns(*window.state_))
     detail::refuse("expose: the window is from another communicator");
   require_reachable(*window.state_);
+  engine.wait_idle();
   const auto state = std::make_shared<detail::RemoteState>();
   state->gateway = gateway;
-  state->exposure = gateway->expose("expose", window.state_->peers, window.bytes(),
-                                    device().is_cuda(), window.state_);
+  state->exposure = gateway->expose("expose", window.state_->peers, window.bytes(), window.state_);
   return RemoteWindow(state);
 }
 

@@ -5,6 +5,7 @@ target_sources(kingpost PRIVATE
   region/region.cpp
   remote/company.cpp
   remote/gateway.cpp
+  remote/host_hands.cpp
   remote/porter.cpp
   remote/remote_window.cpp
   remote/target.cpp)

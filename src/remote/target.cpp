@@ -60,7 +60,7 @@ Target::Outcome Target::perform(const Order& order, std::string_view payload) co
     hands.copy(place, payload.data(), payload.size());
   } else if (request.verb != RemoteVerb::get) {
     outcome.answer = hands.atomic(reinterpret_cast<std::uint64_t*>(place), request);
-  } else if (order.exposure->is_on_gpu) {
+  } else if (!hands.lends_memory()) {
     const auto copy = std::make_shared<std::string>(request.value, '\0');
     hands.copy(copy->data(), place, copy->size());
     outcome = {true, 0, *copy, copy};

@@ -137,7 +137,8 @@ KINGPOST_TEST(Graphs, ACapturedCallRunsOnlyWhenReplayedAndCountsOnce,
   });
 }
 
-KINGPOST_TEST(Graphs, ACallBesideARunningReplayFailsClearly, on::gpu_threads) {
+KINGPOST_TEST(Graphs, ACallBesideARunningReplayFailsClearly,
+              on::gpu_threads | on::gpu_host_threads) {
   run(backend, 2, [](Rank& rank) {
     Trial captured(rank, {.count = 100});
     Trial plain(rank, {.count = 100});

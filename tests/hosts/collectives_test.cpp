@@ -24,9 +24,11 @@ KINGPOST_TEST(Hosts, AreNumberedByTheirLowestRanks, on::hosts) {
   run(backend, on_hosts("zazb"), [](Rank& rank) {
     EXPECT_EQ(rank.comm().hosts(), (std::vector{0, 1, 0, 2}));
     std::optional<Communicator> own = rank.comm().split(rank.comm().hosts()[rank.index()]);
+    rank.meet();
     EXPECT_EQ(own->hosts(), std::vector(own->size(), 0));
     check(rank, *own, {.count = 1000});
     EXPECT_EQ(own->stats().network_bytes, 0U);
+    rank.meet();
   });
 }
 

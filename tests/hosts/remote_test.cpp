@@ -188,6 +188,7 @@ KINGPOST_TEST(Remote, KernelsPutGetSignalAndAddAroundARing, anywhere) {
       const Buffer shelf(rank.memory(), data.type, data.of_rank(rank.index(), 7, count));
       const Buffer out(rank.memory(), data.type, 2 * count);
       exposed.remote.put(shelf.array(), rank.index(), inbox_offset + 4 * count);
+      exposed.remote.flush();
       rank.meet();
       const auto report = perform(rank,
                                   {handle, RemoteTask::ring, ++round, x.span<float>().data(),
