@@ -74,7 +74,7 @@ void Runner::inspect(Entry& entry, Clock::time_point now) {
 void Runner::cancel() {
   // Peers must hear the verdict before their connections break. Halting this host's calls is left
   // to others, since it calls CUDA, which a kernel that waits for the proxy can hold up.
-  network_.watch.verdict();
+  static_cast<void>(network_.watch.verdict());
   const std::scoped_lock lock(network_.wire.mutex);
   network_.wire.shut();
   entries_.clear();
