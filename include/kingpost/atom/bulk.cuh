@@ -2,6 +2,7 @@
 // to shared memory and on to its destination without passing through a register.
 #pragma once
 
+#include "kingpost/atom/async_copy.cuh"
 #include "kingpost/atom/shared_tile.cuh"
 #include "kingpost/atom/tiled.cuh"
 
@@ -15,9 +16,7 @@ class BulkMechanism {
   static constexpr std::uint32_t copy_tile_bytes = SharedTile::bytes;
 
   KINGPOST_INLINE explicit BulkMechanism(std::byte* scratch) : tile_(scratch) {
-    if (drives()) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
-    }
+    if (drives()) barrier().create(1);
   }
 
   template <int Slots, int Rows>
@@ -60,7 +59,7 @@ class BulkMechanism {
 
   /// Orders ordinary accesses before the engine's: the mbarrier's set-up, and the sources' writes.
   KINGPOST_INLINE static void begin() {
-    if (drives()) asm volatile("fence.proxy.async;" ::: "memory");
+    if (drives()) fence_before_bulk();
   }
 
   /// Finishes the bulk stores and orders them before ordinary accesses, such as a flag.
@@ -70,13 +69,14 @@ class BulkMechanism {
 
   /// PTX lets an mbarrier's memory be used for anything else, a new mbarrier too, only after this.
   KINGPOST_INLINE void close() const {
-    if (drives()) asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier()) : "memory");
+    if (drives())
+      asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier().address) : "memory");
   }
 
  private:
   KINGPOST_INLINE static bool drives() { return lane_index() == 0; }
-  [[nodiscard]] KINGPOST_INLINE std::uint32_t barrier() const {
-    return tile_.row_address(SharedTile::rows);
+  [[nodiscard]] KINGPOST_INLINE CopyBarrier barrier() const {
+    return {tile_.row_address(SharedTile::rows)};
   }
 
   /// Waits until the lanes and the last bulk store have read the tile. The fence puts the lanes'
@@ -89,34 +89,13 @@ class BulkMechanism {
   }
 
   KINGPOST_INLINE void fetch(int row, const std::byte* source, std::uint32_t bytes) const {
-    if (drives()) {
-      asm volatile(
-          "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-          "[%3];" ::"r"(tile_.row_address(row)),
-          "l"(source), "r"(bytes), "r"(barrier())
-          : "memory");
-    }
+    if (drives()) fetch_bulk(tile_.row_address(row), source, bytes, barrier());
   }
 
-  /// Waits for this GPU's own engine and for no peer, so it needs no deadline.
   KINGPOST_INLINE void wait() {
-    if (drives()) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier()) : "memory");
-    }
+    if (drives()) barrier().arrive();
     __syncwarp();
-    int landed = 0;
-    while (landed == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it.
-      asm volatile(
-          "{\n"
-          ".reg .pred landed;\n"
-          "mbarrier.try_wait.parity.shared::cta.b64 landed, [%1], %2;\n"
-          "selp.s32 %0, 1, 0, landed;\n"
-          "}"
-          : "=r"(landed)
-          : "r"(barrier()), "r"(phase_)
-          : "memory");
-    }
+    barrier().wait(phase_);
     phase_ ^= 1;
   }
 

@@ -2,6 +2,7 @@
 // hold no registers.
 #pragma once
 
+#include "kingpost/atom/async_copy.cuh"
 #include "kingpost/atom/shared_tile.cuh"
 #include "kingpost/atom/tiled.cuh"
 
@@ -28,16 +29,12 @@ class CpAsyncMechanism {
       source = lane_vector(source);
       KINGPOST_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        if (row < rows_) {
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                           tile_.lane_address(slot * Rows + row)),
-                       "l"(source + row_offset(row))
-                       : "memory");
-        }
+        if (row < rows_)
+          fetch_vector(tile_.lane_address(slot * Rows + row), source + row_offset(row));
       }
     }
 
-    KINGPOST_INLINE static void wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+    KINGPOST_INLINE static void wait() { await_vectors(); }
 
     [[nodiscard]] KINGPOST_INLINE Vector get(int slot, int row) const {
       return tile_.get(slot * Rows + row);

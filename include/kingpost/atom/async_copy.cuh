@@ -1,0 +1,86 @@
+// The instructions behind the atoms that copy without registers. Addresses of 32 bits are in shared
+// memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kingpost/detail/platform.hpp"
+
+namespace kingpost::detail {
+
+// For sm_80 and later.
+
+/// Starts to copy 16 aligned bytes.
+KINGPOST_INLINE void fetch_vector(std::uint32_t to, const std::byte* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// The same, reading only the first `bytes` and filling up with zeros.
+KINGPOST_INLINE void fetch_vector(std::uint32_t to, const std::byte* from, std::uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+KINGPOST_INLINE void await_vectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+KINGPOST_INLINE void end_vector_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits for all of this thread's groups but the last `Pending`.
+template <int Pending>
+KINGPOST_INLINE void await_vector_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// An mbarrier. It waits for this GPU's own threads and engine and for no peer, so it needs no
+/// deadline.
+struct CopyBarrier {
+  std::uint32_t address;
+
+  KINGPOST_INLINE void create(std::uint32_t arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+  KINGPOST_INLINE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  /// Arrives once this thread's vectors have landed.
+  KINGPOST_INLINE void arrive_after_vectors() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  KINGPOST_INLINE void wait(std::uint32_t phase) const {
+    int landed = 0;
+    while (landed == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it.
+      asm volatile(
+          "{\n"
+          ".reg .pred landed;\n"
+#if __CUDA_ARCH__ >= 900
+          "mbarrier.try_wait.parity.shared::cta.b64 landed, [%1], %2;\n"
+#else
+          "mbarrier.test_wait.parity.shared::cta.b64 landed, [%1], %2;\n"
+#endif
+          "selp.s32 %0, 1, 0, landed;\n"
+          "}"
+          : "=r"(landed)
+          : "r"(address), "r"(phase)
+          : "memory");
+    }
+  }
+};
+
+// For sm_90 and later.
+
+/// Starts a bulk copy of whole, aligned vectors. The barrier's phase lasts until they have landed.
+KINGPOST_INLINE void fetch_bulk(std::uint32_t to, const std::byte* from, std::uint32_t bytes,
+                                CopyBarrier barrier) {
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
+/// Orders this thread's ordinary accesses before the bulk engine's.
+KINGPOST_INLINE void fence_before_bulk() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+}  // namespace kingpost::detail
