@@ -24,6 +24,9 @@ nanobind_add_module(kingpost-python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB
   extension/fused.cpp
   extension/gil.cpp
   extension/module.cpp
+  extension/moe.cpp
+  extension/moe_group.cpp
+  extension/offload.cpp
   extension/remote.cpp
   extension/window_array.cpp)
 target_include_directories(kingpost-python PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -26,11 +26,28 @@ const char* name_of(DataType type) {
 const char* name_of(Op op) { return spelling(op, std::array{"sum", "avg", "prod", "min", "max"}); }
 
 const char* name_of(Operation operation) {
-  return spelling(
-      operation,
-      std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce",
-                 "gather", "scatter", "barrier", "send", "recv", "exchange", "all_reduce_rms_norm",
-                 "sequence_to_heads", "heads_to_sequence", "all_gather_last_axis", "custom"});
+  return spelling(operation, std::array{"all_reduce",
+                                        "all_gather",
+                                        "reduce_scatter",
+                                        "all_to_all",
+                                        "broadcast",
+                                        "reduce",
+                                        "gather",
+                                        "scatter",
+                                        "barrier",
+                                        "send",
+                                        "recv",
+                                        "exchange",
+                                        "all_reduce_rms_norm",
+                                        "sequence_to_heads",
+                                        "heads_to_sequence",
+                                        "all_gather_last_axis",
+                                        "custom",
+                                        "moe_route",
+                                        "moe_dispatch",
+                                        "moe_combine",
+                                        "moe_sync_weights",
+                                        "moe_reduce_gradients"});
 }
 
 const char* version() { return KINGPOST_VERSION; }

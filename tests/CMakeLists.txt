@@ -58,6 +58,7 @@ endif()
 
 include(device/sources.cmake)
 include(hosts/sources.cmake)
+include(moe/sources.cmake)
 
 add_test(NAME cpu COMMAND kingpost-tests --gtest_filter=-*/Gpu*)
 add_test(NAME gpu COMMAND kingpost-tests --gtest_filter=*/Gpu*)

@@ -55,6 +55,11 @@ enum class Operation : std::uint8_t {
   all_gather_last_axis,
   /// One that a kernel declares for itself.
   custom,
+  moe_route,
+  moe_dispatch,
+  moe_combine,
+  moe_sync_weights,
+  moe_reduce_gradients,
 };
 
 constexpr std::size_t size_of(DataType type) {

@@ -28,11 +28,28 @@ std::int64_t to_int64(nb::handle number, std::string_view name) {
   return value;
 }
 
+double to_double(nb::handle number, std::string_view name) {
+  const double value = PyFloat_AsDouble(number.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    refuse_type(name, " must be a number, not ", class_name(number));
+  }
+  return value;
+}
+
 nb::tuple to_tuple(nb::handle iterable, std::string_view name, std::string_view expected) {
   if (!nb::isinstance<nb::iterable>(iterable)) {
     refuse_type(name, " must be ", expected, ", not ", class_name(iterable));
   }
   return nb::tuple(iterable);
+}
+
+const ElementType& to_element_type(nb::handle dtype) {
+  const nb::object spelling = frameworks().dtype_name(dtype);
+  const std::string_view name = to_text(spelling, "dtype");
+  const ElementType* element = element_type_named(name);
+  if (element == nullptr) refuse_type("dtype is ", name, ": pass one of ", element_type_names());
+  return *element;
 }
 
 Op to_op(nb::handle op) {

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "element_type.hpp"
 #include "kingpost/kingpost.hpp"
 
 namespace kingpost::python {
@@ -49,6 +50,8 @@ std::string_view to_text(nb::handle text, std::string_view name);
 
 std::int64_t to_int64(nb::handle number, std::string_view name);
 
+double to_double(nb::handle number, std::string_view name);
+
 template <std::integral Integer>
 Integer to_integer(nb::handle number, std::string_view name) {
   const std::int64_t value = to_int64(number, name);
@@ -78,6 +81,8 @@ std::vector<Integer> to_integers(nb::handle iterable, std::string_view name) {
   return values;
 }
 
+/// From a name, or a NumPy or torch dtype.
+const ElementType& to_element_type(nb::handle dtype);
 Op to_op(nb::handle op);
 Order to_order(nb::handle order);
 

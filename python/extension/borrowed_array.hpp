@@ -32,6 +32,9 @@ class BorrowedArray {
   void require_type_of(const BorrowedArray& other) const;
 
   [[nodiscard]] bool on_host() const;
+  [[nodiscard]] Device device() const {
+    return on_host() ? Device::cpu() : Device::cuda(place_.index);
+  }
 
   /// Whether the array comes from a framework, which then has a current stream.
   [[nodiscard]] bool has_framework() const { return has_framework_; }

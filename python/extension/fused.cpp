@@ -10,37 +10,12 @@
 #include "borrowed_array.hpp"
 #include "call.hpp"
 #include "endpoint.hpp"
+#include "shaped_array.hpp"
 
 namespace kingpost::python {
 namespace {
 
 using nb::handle;
-
-struct ShapedArray {
-  ShapedArray(handle object, const char* label) : name(label), array(object, label, &shape) {}
-
-  /// `reason` completes "NAME has the shape ..., but ...".
-  void require(const Shape& expected, const auto& reason) const {
-    if (shape != expected)
-      refuse_value(describe(), ", but ", reason(), " it needs ", text(expected));
-  }
-
-  void require_same_shape(const ShapedArray& other) const {
-    require(other.shape, [&] { return join("like ", other.name); });
-  }
-
-  [[nodiscard]] std::string describe() const { return join(name, " has the shape ", text(shape)); }
-
-  static std::string text(const Shape& extents) {
-    std::string list;
-    for (const std::int64_t extent : extents) list += join(list.empty() ? "" : ", ", extent);
-    return "[" + list + "]";
-  }
-
-  const char* name;
-  Shape shape;
-  BorrowedArray array;
-};
 
 /// The `x` and `out` of a call that only moves elements.
 struct Rearrangement {
@@ -63,11 +38,7 @@ struct Rearrangement {
 };
 
 float to_epsilon(handle eps) {
-  const double value = PyFloat_AsDouble(eps.ptr());
-  if (PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
-    refuse_type("eps must be a number, not ", class_name(eps));
-  }
+  const double value = to_double(eps, "eps");
   if (!(value >= 0)) refuse_value("eps is ", value, ", but must be zero or more");
   return static_cast<float>(value);
 }

@@ -130,6 +130,9 @@ void bind_module(nb::module_& module) {
   bind_collectives(communicator);
   bind_fused(communicator);
   bind_remote(module, communicator);
+  bind_moe(module);
+  bind_moe_group(module);
+  bind_offload(module);
 
   const nb::class_<Options> options(module, "Options");
   module.def("make_options", &make_options, nb::arg("timeout"), required("max_blocks"),

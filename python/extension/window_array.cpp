@@ -64,14 +64,11 @@ nb::object to_dlpack(WindowArray& array, nb::handle /*stream*/, nb::handle max_v
 
 WindowArray make_array(const Window& window, nb::handle shape, nb::handle dtype,
                        nb::handle offset) {
-  const nb::object spelling = frameworks().dtype_name(dtype);
-  const std::string_view name = to_text(spelling, "dtype");
-  const ElementType* element = element_type_named(name);
-  if (element == nullptr) refuse_type("dtype is ", name, ": pass one of ", element_type_names());
+  const ElementType& element = to_element_type(dtype);
   std::vector<std::int64_t> extents = nb::isinstance<nb::iterable>(shape)
                                           ? to_integers<std::int64_t>(shape, "shape")
                                           : std::vector{to_int64(shape, "shape")};
-  return {window, std::move(extents), *element, to_integer<std::size_t>(offset, "offset")};
+  return {window, std::move(extents), element, to_integer<std::size_t>(offset, "offset")};
 }
 
 std::vector<std::uintptr_t> peers_of(const Window& window) {

@@ -1,6 +1,9 @@
 """Collectives for GPUs and CPUs that give the same bits every time and never hang."""
 
-from kingpost import _core
+import importlib
+from typing import Any
+
+from kingpost import _core, moe
 from kingpost._core import (
     CoherentRegion,
     Communicator,
@@ -34,4 +37,12 @@ __all__ = [
     "gpu_count",
     "init",
     "local",
+    "moe",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # It imports torch, so it waits for its first use.
+    if name == "offload":
+        return importlib.import_module("kingpost.offload")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

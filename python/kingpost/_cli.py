@@ -24,6 +24,7 @@ _COMMANDS = {
     "plan": _Command("kingpost._plan", "print the modelled times of an all-reduce across hosts"),
     "report": _Command("kingpost._report", "test and time this machine, and write a file to send"),
     "status": _Command("kingpost._status", "show which call each rank of a live job is in"),
+    "view": _Command("kingpost.moe._view", "draw experts' loads before and after balancing"),
     "doctor": _Command("kingpost._doctor", "check this machine, and say what to change"),
     "soak": _Command("kingpost._soak", "check many random calls, or kill ranks at random"),
 }

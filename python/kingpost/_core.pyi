@@ -272,6 +272,198 @@ class Communicator:
     ) -> None: ...
 
 @final
+class MoeLayout:
+    def __init__(
+        self,
+        experts: int,
+        ranks: int,
+        spare_slots: int,
+        masters: Iterable[int] | None,
+        domains: Iterable[int] | None,
+        tolerance: float,
+        min_quota: int,
+    ) -> None: ...
+    experts: int
+    ranks: int
+    spare_slots: int
+    slots: int
+    masters: list[int]
+    domains: list[int]
+    tolerance: float
+    min_quota: int
+    def plan_list(self, loads: Iterable[int]) -> tuple[list[int], list[int]]: ...
+    def plan(self, loads: _Array, quota: _Array, replicas: _Array, status: _Array) -> None: ...
+    def count(
+        self, routing: _Array, top_k: int, loads: _Array, scratch: _Array, status: _Array
+    ) -> None: ...
+    def reroute(
+        self,
+        routing: _Array,
+        top_k: int,
+        loads: _Array,
+        quota: _Array,
+        replicas: _Array,
+        rank: int,
+        experts: _Array,
+        physical: _Array,
+        scratch: _Array,
+        status: _Array,
+    ) -> None: ...
+    def scratch_count(self) -> int: ...
+
+def check_moe_status(status: Iterable[int]) -> None: ...
+def element_bytes(dtype: object) -> int: ...
+
+@final
+class MoeGroup:
+    def __init__(
+        self,
+        comm: Communicator,
+        layout: MoeLayout,
+        top_k: int,
+        max_tokens: int,
+        hidden: int,
+        dtype: object,
+        capacity: int | None,
+        row_alignment: int,
+    ) -> None: ...
+    capacity: int
+    buffer_bytes: int
+    overhead_bytes: int
+    def route_map(self, tokens: int) -> dict[str, int]: ...
+    def route(
+        self, routing: _Array, route: _Array, max_blocks: int | None, stream: object
+    ) -> None: ...
+    def dispatch(
+        self,
+        route: _Array,
+        tokens: int,
+        x: _Array,
+        scales: _Array | None,
+        weights: _Array | None,
+        out: _Array,
+        scales_out: _Array | None,
+        max_blocks: int | None,
+        stream: object,
+    ) -> None: ...
+    def combine(
+        self,
+        route: _Array,
+        tokens: int,
+        rows: _Array,
+        scales: _Array | None,
+        weights: _Array | None,
+        out: _Array,
+        picked: _Array | None,
+        max_blocks: int | None,
+        stream: object,
+    ) -> None: ...
+    def sync_weights(
+        self,
+        route: _Array,
+        tokens: int,
+        masters: _Array,
+        replicas: _Array,
+        max_blocks: int | None,
+        stream: object,
+    ) -> None: ...
+    def reduce_gradients(
+        self,
+        route: _Array,
+        tokens: int,
+        replicas: _Array,
+        masters: _Array,
+        max_blocks: int | None,
+        stream: object,
+    ) -> None: ...
+
+# kingpost.offload passes addresses and streams as integers, and checks them itself.
+
+def offload_survey(weights: int, rows: int, columns: int) -> tuple[int, int]: ...
+def offload_encode(
+    weights: int, rows: int, columns: int, block_bytes: int, spills: int, out: int
+) -> None: ...
+def offload_decode(strips: OffloadStrips, rows: int, columns: int, out: int) -> None: ...
+
+@final
+class OffloadStrips:
+    def __init__(
+        self, blocks: int, spills: int, block_bytes: int, first: int, count: int
+    ) -> None: ...
+
+@final
+class OffloadWeight:
+    def __init__(
+        self,
+        dtype: object,
+        rows: int,
+        columns: int,
+        gpu: OffloadStrips,
+        host: OffloadStrips,
+        arrivals: int,
+    ) -> None: ...
+
+@final
+class OffloadCache:
+    def __init__(
+        self,
+        gpu: tuple[int, int, int],
+        host: tuple[int, int, int],
+        lengths: int,
+        batch: int,
+        heads: int,
+        head_size: int,
+    ) -> None: ...
+
+@final
+class PinnedMemory:
+    address: int
+
+@final
+class OffloadTuning:
+    host_blocks: int
+    host_bytes_in_flight: int
+    ring_bytes: int
+    stage_bytes: int
+    least_pieces: int
+    portable: bool
+
+@final
+class Offloader:
+    def __init__(self, device: int) -> None: ...
+    tuning: OffloadTuning
+    def pin(self, nbytes: int) -> PinnedMemory: ...
+    def linear_workspace(self, weight: OffloadWeight, x: int, tokens: int) -> int: ...
+    def linear(
+        self,
+        weight: OffloadWeight,
+        x: int,
+        tokens: int,
+        bias: int,
+        out: int,
+        workspace: int,
+        stream: int,
+    ) -> None: ...
+    def look_up(
+        self, weight: OffloadWeight, indices: int, count: int, out: int, stream: int
+    ) -> None: ...
+    def attention_workspace(self, cache: OffloadCache, group: int) -> int: ...
+    def attend(
+        self,
+        cache: OffloadCache,
+        group: int,
+        dtype: object,
+        scale: float,
+        queries: int,
+        out: int,
+        workspace: int,
+        stream: int,
+    ) -> None: ...
+    def append(
+        self, cache: OffloadCache, keys: int, values: int, tokens: int, stream: int
+    ) -> None: ...
+
+@final
 class Options: ...
 
 def make_options(

@@ -100,6 +100,8 @@ bool has_shape(const Fingerprint& fingerprint) {
 }
 
 std::string describe_shape(Signature signature) {
+  if (signature.operation > Operation::custom)
+    return text("a group and scales with the digest ", signature.shape());
   return signature.operation == Operation::all_reduce_rms_norm
              ? text("rows of ", signature.shape())
              : text("one with the digest ", signature.shape());
@@ -187,6 +189,24 @@ Diagnosis blame(const Page& page, int reporter) {
     case FaultKind::parts_overlap:
       return own("recv_offsets make the parts from ranks ", fault.found, " and ", fault.peer,
                  " overlap");
+    case FaultKind::bad_expert:
+    case FaultKind::too_many_experts:
+    case FaultKind::bad_load:
+    case FaultKind::stale_plan:
+      return own(describe_routing_fault(fault));
+    case FaultKind::too_many_rows:
+      return {ErrorKind::other,
+              {fault.peer},
+              "",
+              text("rank ", fault.peer, " would receive ", fault.found,
+                   " rows, but the group's capacity is ", fault.expected,
+                   "; raise it, or balance with more spare slots")};
+    case FaultKind::bad_route:
+      if (fault.peer == reporter)
+        return own("the route was not made by this group's `route`, or has been overwritten");
+      return {ErrorKind::mismatch, to_vector(to_set({fault.peer, reporter})), "",
+              text(rank_list(to_vector(to_set({fault.peer, reporter}))),
+                   " passed routes that were made by different calls")};
     case FaultKind::buffers_overlap:
       break;
   }
@@ -201,6 +221,26 @@ Diagnosis diagnose(const Page& page) {
   Diagnosis diagnosis = blame(page, reporter);
   diagnosis.call = describe_call(page, reporter);
   return diagnosis;
+}
+
+std::string describe_routing_fault(const Fault& fault) {
+  switch (fault.kind) {
+    case FaultKind::bad_expert:
+      return text("token ", fault.peer, " picks expert ", fault.found,
+                  ", but there are only experts 0 to ", fault.expected - 1, ", and -1 for none");
+    case FaultKind::too_many_experts:
+      return text("the dense map gives token ", fault.peer, " ", fault.found,
+                  " experts, but top_k is ", fault.expected);
+    case FaultKind::bad_load:
+      return text("expert ", fault.peer, " has the load ", fault.found, ", which is ",
+                  fault.found < 0 ? "negative" : text("above the limit of ", fault.expected));
+    case FaultKind::stale_plan:
+      return text("expert ", fault.peer, " has ", fault.found,
+                  " tokens, but the loads or the plan are for ", fault.expected,
+                  "; count and plan this batch");
+    default:
+      return "the quota and replicas are not those of one plan for this layout";
+  }
 }
 
 void join_camp(std::vector<Camp>& camps, const std::string& value, int rank) {

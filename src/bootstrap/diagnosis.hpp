@@ -20,6 +20,9 @@ struct Diagnosis {
 /// the other ranks to give up and say whom they were waiting for.
 Diagnosis diagnose(const Page& page);
 
+/// The cause of a fault in experts' indices, loads or plan.
+std::string describe_routing_fault(const Fault& fault);
+
 /// A value, and the ranks that passed it.
 using Camp = std::pair<std::string, std::vector<int>>;
 void join_camp(std::vector<Camp>& camps, const std::string& value, int rank);

@@ -80,6 +80,21 @@ struct CollectiveWork {
   std::size_t grain_of_runs = 0;
 };
 
+/// A collective's code, where it lies outside the back ends. It takes the workspace, the call, and
+/// arguments of its own.
+struct Program {
+  const void* kernel = nullptr;
+  std::uint32_t warp_scratch_bytes = 0;
+  /// On the CPU. It returns whether the block succeeded.
+  bool (*block)(const Workspace&, const Call&, const void* arguments, int index,
+                int blocks) = nullptr;
+};
+
+struct ProgramWork : CollectiveWork {
+  Program program;
+  const void* arguments = nullptr;
+};
+
 // See fused/work.hpp.
 struct InterleavedWork;
 struct NormWork;
@@ -153,6 +168,7 @@ class Backend {
   virtual bool run(const ExchangeWork& work) = 0;
   virtual bool run(const InterleavedWork& work) = 0;
   virtual bool run(const NormWork& work) = 0;
+  virtual bool run(const ProgramWork& work) = 0;
   /// In the place of `run`: sets all bits of the outputs and the alarm, in the order in which the
   /// call would.
   virtual void poison(const CollectiveWork& work, std::span<const NamedBuffer> buffers) = 0;

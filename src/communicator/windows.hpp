@@ -46,6 +46,8 @@ class Windows {
 
   [[nodiscard]] bool owns(const WindowState& state) const;
 
+  /// Without views if the buffer does not lie within one window that peers can reach.
+  [[nodiscard]] WindowPlace find(const void* data, std::size_t bytes) const;
   /// Sets the places of a call's buffers.
   void locate(Call& call) const {
     call.input_place = find(call.input, call.input_capacity_bytes);
@@ -83,8 +85,6 @@ class Windows {
     std::vector<std::uint64_t> bytes;
   };
 
-  /// Without views if the buffer does not lie within one window that peers can reach.
-  [[nodiscard]] WindowPlace find(const void* data, std::size_t bytes) const;
   Reservation reserve(const char* step, std::size_t bytes);
   /// The address at which each rank sees this rank's share.
   std::vector<std::uint64_t> exchange_views(const char* step, std::span<void* const> peers);

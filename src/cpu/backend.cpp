@@ -13,6 +13,10 @@
 namespace kingpost::detail {
 namespace {
 
+bool run_block(const Workspace& workspace, const ProgramWork& work, ThreadTeam block) {
+  return work.program.block(workspace, work.call, work.arguments, block.index(), block.count());
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Group& group) : group_(group) {}
@@ -70,6 +74,7 @@ class CpuBackend final : public Backend {
 
   bool run(const InterleavedWork& work) override { return run_blocks(work, work.launch.blocks); }
   bool run(const NormWork& work) override { return run_blocks(work, work.launch.blocks); }
+  bool run(const ProgramWork& work) override { return run_blocks(work, work.launch.blocks); }
 
   bool run(const ExchangeWork& work) override {
     const int rings = static_cast<int>(work.links.size()) * work.rings;

@@ -1,6 +1,8 @@
 // Stands in for the GPU back end in a build without CUDA.
 #include "communicator/backend.hpp"
 #include "hosts/steps.hpp"
+#include "moe/devices.hpp"
+#include "offload/operations.hpp"
 #include "remote/hands.hpp"
 #include "text.hpp"
 
@@ -31,6 +33,17 @@ std::unique_ptr<detail::hosts::Steps> detail::hosts::make_gpu_steps(Network& /*n
                                                                     Engine& local,
                                                                     std::size_t /*scratch_bytes*/) {
   refuse_gpu(local.device().index());
+}
+
+std::unique_ptr<detail::offload::Offloader> detail::offload::make_offloader(int device) {
+  refuse_gpu(device);
+}
+
+detail::Program detail::mixture::gpu_program(std::size_t /*step*/) { refuse_gpu(0); }
+void detail::mixture::load_kernels(Device device) { refuse_gpu(device.index()); }
+void detail::mixture::run_on_gpu(std::size_t /*step*/, const void* /*arguments*/, int /*blocks*/,
+                                 const moe::LocalOptions& where) {
+  refuse_gpu(where.device.index());
 }
 
 }  // namespace kingpost

@@ -149,6 +149,7 @@ class CudaBackend final : public Backend {
   }
 
   bool run(const CollectiveWork& work) override { return run_collective(launcher_, work); }
+  bool run(const ProgramWork& work) override { return run_collective(launcher_, work); }
   bool run(const InterleavedWork& work) override { return run_collective(fused_launcher_, work); }
   bool run(const NormWork& work) override { return run_collective(fused_launcher_, work); }
 

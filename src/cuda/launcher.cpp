@@ -22,6 +22,8 @@ std::array<ReducerKernels, reducer_count> all_reducer_kernels(
   return {reducer_kernels<Index>()...};
 }
 
+}  // namespace
+
 int architecture_of(const void* kernel, const Gpu& gpu) {
   cudaFuncAttributes attributes = {};
   const cudaError_t result = cudaFuncGetAttributes(&attributes, kernel);
@@ -33,8 +35,6 @@ int architecture_of(const void* kernel, const Gpu& gpu) {
   check(result, "load a kernel");
   return attributes.ptxVersion;
 }
-
-}  // namespace
 
 void load_kernel(const void* kernel, std::uint32_t shared_bytes) {
   cudaFuncAttributes attributes = {};
@@ -124,6 +124,15 @@ void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
                                                           : kernels.streaming_all_counts)[atom],
                &pointer,
                {launch.blocks, block_threads(atom), common_.warp_scratch_bytes[atom],
+                overlaps(work.call.plan)},
+               stream);
+}
+
+void Launcher::launch(const Workspace& workspace, const ProgramWork& work,
+                      cudaStream_t stream) const {
+  std::array<const void*, 3> arguments = {&workspace, &work.call, work.arguments};
+  start_kernel(work.program.kernel, const_cast<void**>(arguments.data()),
+               {work.launch.blocks, kernel_block_threads, work.program.warp_scratch_bytes,
                 overlaps(work.call.plan)},
                stream);
 }

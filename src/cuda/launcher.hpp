@@ -19,6 +19,8 @@ struct Grid {
   bool overlaps_previous = false;
 };
 
+/// Of the code that the GPU runs: 90 for sm_90. Throws std::invalid_argument if there is none.
+int architecture_of(const void* kernel, const Gpu& gpu);
 void load_kernel(const void* kernel, std::uint32_t shared_bytes = 0);
 void start_kernel(const void* kernel, void** arguments, Grid grid, cudaStream_t stream);
 
@@ -37,6 +39,7 @@ class Launcher {
   void load(AtomKind atom);
 
   void launch(const Workspace& workspace, const CollectiveWork& work, cudaStream_t stream) const;
+  void launch(const Workspace& workspace, const ProgramWork& work, cudaStream_t stream) const;
   void launch(const Workspace& workspace, const ExchangeWork& work, cudaStream_t stream);
   void store_to_all(Workspace workspace, std::uint32_t offset, std::uint64_t word,
                     cudaStream_t stream) const;

@@ -1,6 +1,6 @@
-"""The torch.distributed backend, kingpost.torch and kingpost.compat.
+"""The torch.distributed backend, kingpost.torch, kingpost.compat and kingpost.moe.Layer.
 
-The checks are in programs/torch_*.py. Each program is launched once for a device.
+The checks are in programs/. Each program is launched once for a device.
 """
 
 import functools
@@ -15,7 +15,13 @@ from harness import DEVICES, PROGRAMS, launch, lines_of, python, run
 
 pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 
-RANKS = {"torch_backend": 3, "torch_training": 2, "torch_operators": 2, "torch_compat": 3}
+RANKS = {
+    "moe_training": 4,
+    "torch_backend": 3,
+    "torch_training": 2,
+    "torch_operators": 2,
+    "torch_compat": 3,
+}
 
 
 def checks():

@@ -36,6 +36,19 @@ enum class FaultKind : std::uint8_t {
   parts_overlap,
   /// Input and output overlap, and not as this rank's own part.
   buffers_overlap,
+  // Mixture of experts.
+  /// Token `peer` names expert `found`, and there are `expected`.
+  bad_expert,
+  /// A dense map gives token `peer` `found` experts, against a limit of `expected`.
+  too_many_experts,
+  /// Expert `peer` has the load `found`, against a limit of `expected`.
+  bad_load,
+  /// Expert `peer` has `found` tokens, but its load or its quotas say `expected`.
+  stale_plan,
+  /// Rank `peer` would get `found` rows, and has room for `expected`.
+  too_many_rows,
+  /// A route is not one that `route` made for this group, or not the one that `peer` passed.
+  bad_route,
 };
 
 struct Fault {

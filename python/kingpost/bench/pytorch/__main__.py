@@ -3,6 +3,8 @@
 decode    a greedy step of a tensor-parallel model of Llama 3 8B's shape, in a CUDA graph
 overlap   a matrix product beside an all-gather of 64 MiB
 host      what a small all-reduce costs the host
+tokens    dispatch and combine of 16 tokens a rank, beside PyTorch's permute and all-to-all
+weights   weight sync and gradient reduce of kingpost.moe, beside a plain copy
 cpu       all-reduce of CPU tensors, from 1 KiB to 64 MiB
 
 Ranks that share a GPU need MPS, and NCCL 2.30 or later.
@@ -19,7 +21,7 @@ from typing import Any
 
 import kingpost
 
-_MEASURES = ("decode", "overlap", "host", "cpu")
+_MEASURES = ("decode", "overlap", "host", "tokens", "weights", "cpu")
 _SHARED_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
     "NCCL_MAX_CTAS": "16",

@@ -2,65 +2,18 @@
 
 import ctypes
 import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 import kingpost.torch
+from kingpost.bench.pytorch import _experts
+from kingpost.bench.pytorch._timing import Figures, require, slowest, time_graph, time_host
 from kingpost.bench.pytorch.llama import Llama, Shape, random_weights
 
-Figures = Iterator[tuple[str, float]]
-REPEATS = 7
 CPU_SIZES = {"1 KiB": 10, "16 KiB": 14, "128 KiB": 17, "1 MiB": 20, "8 MiB": 23, "64 MiB": 26}
 _EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }"
-
-
-def _slowest(samples: list[float]) -> float:
-    """The median over repeats of the slowest rank's time."""
-    times = torch.tensor(samples, device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    dist.all_reduce(times, dist.ReduceOp.MAX)
-    return float(statistics.median(times.tolist()))
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise RuntimeError(f"{what} gave a wrong result")
-
-
-def _time_graph(step: Callable[[], object], steps: int) -> float:
-    """A warm replay of `steps` steps is followed at once by a timed one."""
-    step()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        for _ in range(steps):
-            step()
-    samples = []
-    for _ in range(REPEATS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        torch.cuda.synchronize()
-        samples.append(start.elapsed_time(end) * 1e3 / steps)
-    return _slowest(samples)
-
-
-def _time_host(
-    call: Callable[[], object], calls: int, settle: Callable[[], object], repeats: int = REPEATS
-) -> list[float]:
-    samples = []
-    for _ in range(repeats + 1):
-        settle()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        samples.append((time.perf_counter() - start) * 1e6 / calls)
-    return samples[1:]
 
 
 @torch.inference_mode()
@@ -86,11 +39,11 @@ def decode(device: torch.device) -> Figures:
         ) -> None:
             tokens.copy_(model(tokens, position).argmax(-1, keepdim=True))
 
-        yield f"decode, batch {batch}", _time_graph(step, 2)
+        yield f"decode, batch {batch}", time_graph(step, 2)
         if dist.get_backend() == "kingpost":
             model.fused = kingpost.torch.Collectives(kingpost.torch.communicator())
-            yield f"decode, batch {batch} (fused norm)", _time_graph(step, 2)
-        _require(model(tokens, position).isfinite().all(), "decode")
+            yield f"decode, batch {batch} (fused norm)", time_graph(step, 2)
+        require(model(tokens, position).isfinite().all(), "decode")
 
 
 def overlap(device: torch.device) -> Figures:
@@ -113,11 +66,11 @@ def overlap(device: torch.device) -> Figures:
     for variant, (x, out) in buffers.items():
         x.fill_(dist.get_rank() + 1)
         gather = functools.partial(dist.all_gather_into_tensor, out, x)
-        yield f"all-gather alone{variant}", _time_graph(gather, 10)
+        yield f"all-gather alone{variant}", time_graph(gather, 10)
         out.zero_()
-        yield f"product with all-gather{variant}", _time_graph(functools.partial(both, x, out), 10)
+        yield f"product with all-gather{variant}", time_graph(functools.partial(both, x, out), 10)
         expected = torch.arange(1, ranks + 1, device=device)[:, None]
-        _require((out.view(ranks, -1) == expected).all(), "the all-gather")
+        require((out.view(ranks, -1) == expected).all(), "the all-gather")
 
 
 def host(device: torch.device) -> Figures:
@@ -125,21 +78,21 @@ def host(device: torch.device) -> Figures:
     x = torch.zeros(512, dtype=torch.bfloat16, device=device)
 
     def cost(call: Callable[[], object]) -> float:
-        return _slowest(_time_host(call, 100, torch.cuda.synchronize, 51))
+        return slowest(time_host(call, 100, torch.cuda.synchronize, 51))
 
     yield "host time of dist.all_reduce", cost(lambda: dist.all_reduce(x))
     if dist.get_backend() != "kingpost":
         return
     driver = ctypes.CDLL("libcuda.so.1")
     module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
-    _require(driver.cuModuleLoadData(ctypes.byref(module), _EMPTY_KERNEL) == 0, "cuModuleLoadData")
+    require(driver.cuModuleLoadData(ctypes.byref(module), _EMPTY_KERNEL) == 0, "cuModuleLoadData")
     driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"empty")
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
 
     def launcher(function: ctypes.c_void_p) -> Callable[[], object]:
         return lambda: driver.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
 
-    _require(launcher(kernel)() == 0, "cuLaunchKernel")
+    require(launcher(kernel)() == 0, "cuLaunchKernel")
     # The driver refuses a null kernel at once, so that call takes only Python's share of the time.
     launch = cost(launcher(kernel)) - cost(launcher(ctypes.c_void_p()))
     comm = kingpost.torch.communicator()
@@ -155,17 +108,17 @@ def cpu(device: torch.device) -> Figures:
     for name, power in CPU_SIZES.items():
         x = torch.full((1 << power - 2,), dist.get_rank() + 1.0, device=device)
         dist.all_reduce(x)
-        _require(x.eq(ranks * (ranks + 1) / 2).all(), "the all-reduce")
+        require(x.eq(ranks * (ranks + 1) / 2).all(), "the all-reduce")
 
         def settle(x: torch.Tensor = x) -> None:
             x.fill_(1)
             dist.barrier()
 
         calls = min(max(1 << 23 >> power, 1), 20)
-        samples = _time_host(functools.partial(dist.all_reduce, x), calls, settle)
-        yield f"all-reduce of {name}", _slowest(samples)
+        samples = time_host(functools.partial(dist.all_reduce, x), calls, settle)
+        yield f"all-reduce of {name}", slowest(samples)
 
 
 MEASURES: dict[str, Callable[[torch.device], Figures]] = {
-    each.__name__: each for each in (decode, overlap, host, cpu)
+    each.__name__: each for each in (decode, overlap, host, _experts.tokens, _experts.weights, cpu)
 }

@@ -1,0 +1,1 @@
+"""Times kingpost.offload beside its bounds and its peers."""

@@ -1,0 +1,22 @@
+"""Runs a model that is larger than the GPU, by computing straight from host memory."""
+
+from kingpost.offload._apply import apply
+from kingpost.offload._attention import KVCache, attention
+from kingpost.offload._layers import Embedding, Linear
+from kingpost.offload._planner import Operation, Plan, Rates, plan
+from kingpost.offload._rates import measure_rates
+from kingpost.offload._weight import Weight
+
+__all__ = [
+    "Embedding",
+    "KVCache",
+    "Linear",
+    "Operation",
+    "Plan",
+    "Rates",
+    "Weight",
+    "apply",
+    "attention",
+    "measure_rates",
+    "plan",
+]

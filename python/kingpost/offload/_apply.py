@@ -1,0 +1,222 @@
+"""Offloads a Hugging Face model."""
+
+import dataclasses
+import itertools
+import sys
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kingpost.bench._progress import Progress
+from kingpost.offload._layers import Embedding, Linear
+from kingpost.offload._memory import resolve_device, spell, whole_number
+from kingpost.offload._planner import Operation, Plan, Rates, plan
+from kingpost.offload._rates import measure_rates
+from kingpost.offload._weight import (
+    Draft,
+    Weight,
+    check_matrix,
+    fixed_gpu_bytes,
+    realise,
+    strip_bytes,
+    strips_in,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_USUAL_PACKING = 11.5 / 16
+# cuBLAS's workspace, the linear layer's own, and the pages that torch's allocator has part used.
+_WORKSPACE_BYTES = 128 << 20
+
+
+@dataclasses.dataclass
+class _Matrix:
+    """A weight, and the modules that share it, by name."""
+
+    tensor: Tensor
+    users: dict[str, nn.Module]
+
+    def operation(self, packing: float) -> Operation:
+        rows, columns = self.tensor.shape
+        products = sum(type(module) is nn.Linear for module in self.users.values())
+        return Operation(
+            " = ".join(self.users), strips_in(rows), strip_bytes(columns), packing, products
+        )
+
+
+def _find_matrices(model: nn.Module) -> tuple[list[_Matrix], list[Tensor]]:
+    """What can be offloaded, and what stays whole on the GPU."""
+    matrices: dict[object, _Matrix] = {}
+    resident: dict[int, Tensor] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, (Linear, Embedding)):
+            raise ValueError(f"the model is already offloaded: {name} is an offload layer")
+        is_plain = type(module) is nn.Linear or (
+            type(module) is nn.Embedding and module.max_norm is None
+        )
+        owned = itertools.chain(
+            module.named_parameters(name, False), module.named_buffers(name, False)
+        )
+        for label, tensor in owned:
+            if tensor.device.type != "cpu":
+                raise ValueError(
+                    f"{label} is on {tensor.device}, but the model must start in host memory: "
+                    "load it without device_map"
+                )
+            if is_plain and name and tensor is module.weight:
+                check_matrix(tensor, label)
+                key = (tensor.data_ptr(), tensor.shape, tensor.stride())
+                matrices.setdefault(key, _Matrix(tensor, {})).users[name] = module
+                continue
+            # OPT's table of positions is an Embedding with a forward of its own.
+            is_matrix = isinstance(tensor, nn.Parameter) and tensor.dim() > 1
+            if is_matrix and not isinstance(module, nn.Embedding):
+                raise ValueError(
+                    f"{label} ({list(tensor.shape)}, {spell(tensor.nbytes)}) belongs to a "
+                    f"{type(module).__name__}, but only torch's Linear and Embedding can move"
+                )
+            resident[id(tensor)] = tensor
+    return list(matrices.values()), list(resident.values())
+
+
+def _working_bytes(config: Any, tokens: int, batch: int) -> int:
+    """An upper bound on the cache and the activations of `generate`."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or hidden // heads
+    key_bytes = 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    inner = getattr(config, "intermediate_size", None) or config.ffn_dim
+    # A growing cache holds one layer twice. The mask is a square, and eager attention's scores too.
+    cache = 2 * key_bytes * (config.num_hidden_layers + 1)
+    activations = 2 * (4 * inner + 12 * max(hidden, heads * head_size))
+    square = 4 + (10 * heads if config._attn_implementation == "eager" else 0)
+    # Sampling sorts the logits.
+    return int(batch * (tokens * (cache + activations + square * tokens) + 64 * config.vocab_size))
+
+
+def _reserve(model: Any, small_bytes: int, gpu_bytes: int, tokens: int, batch: int) -> int:
+    try:
+        working = _working_bytes(model.config, tokens, batch)
+    except AttributeError as error:
+        raise TypeError(
+            f"the model must be a Hugging Face decoder such as Llama, Qwen or OPT: {error}"
+        ) from None
+    reserved = small_bytes + working + _WORKSPACE_BYTES
+    if gpu_bytes < reserved:
+        raise ValueError(
+            f"gpu_bytes is {gpu_bytes} ({spell(gpu_bytes)}), but even with every matrix in host "
+            f"memory it takes {reserved} ({spell(reserved)}): {spell(small_bytes)} of small "
+            f"tensors, {spell(_WORKSPACE_BYTES)} of workspace, and {spell(working)} of cache and "
+            f"activations for max_batch={batch} and max_tokens={tokens}"
+        )
+    return reserved
+
+
+def _check_free(device: torch.device, needed: int) -> None:
+    if device.type == "cpu":
+        return
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    if needed > free:
+        raise MemoryError(
+            f"the plan takes {spell(needed)} on {device}, but only {spell(free)} is free: "
+            "lower gpu_bytes"
+        )
+
+
+def _pack(
+    matrices: list[_Matrix],
+    chosen: Plan,
+    device: torch.device,
+    limit: int | None,
+    *,
+    pack: bool,
+    verbose: bool,
+) -> tuple[list[Weight], Plan]:
+    """The weights, and the plan with the packing that they reached."""
+    ends = list(itertools.accumulate(each.tensor.numel() for each in matrices))
+    total = max(ends, default=0)
+    # Surveying takes about a quarter of the time.
+    bar = Progress(4 * total)
+
+    def show(done: int, verb: str, index: int) -> None:
+        if verbose:
+            bar.show(done, f"{verb} {chosen.operations[index].name}")
+
+    try:
+        drafts = []
+        for index, matrix in enumerate(matrices):
+            drafts.append(Draft(matrix.tensor, chosen.host_units[index], pack=pack))
+            show(ends[index], "surveying", index)
+        needed = sum(draft.host_bytes for draft in drafts)
+        if limit is not None and needed > limit:
+            raise MemoryError(
+                f"it takes {needed} bytes ({spell(needed)}) of pinned host memory, but host_bytes "
+                f"is {limit} ({spell(limit)}): raise it, or gpu_bytes"
+            )
+        weights = realise(drafts, device, lambda i: show(total + 3 * ends[i], "packing", i))
+    finally:
+        if verbose:
+            bar.clear()
+    reached = (
+        dataclasses.replace(
+            each, packing=weight.host_bytes / (host * each.unit_bytes) if host else 1
+        )
+        for each, host, weight in zip(chosen.operations, chosen.host_units, weights, strict=True)
+    )
+    return weights, dataclasses.replace(chosen, operations=tuple(reached))
+
+
+def apply(
+    model: Model,
+    gpu_bytes: int,
+    *,
+    max_tokens: int = 1024,
+    max_batch: int = 1,
+    host_bytes: int | None = None,
+    pack: bool = True,
+    rates: Rates | None = None,
+    device: Any = "cuda",
+    verbose: bool = True,
+) -> Model:
+    """Moves a Llama, Qwen or OPT model from host memory to `device`, within `gpu_bytes`.
+
+    The budget covers `generate` for `max_batch` sequences, beams included, of `max_tokens` each.
+    `host_bytes` limits the pinned memory. It changes the model in place, for inference, and returns
+    it with its plan as `offload_plan`. If it raises, the model is as it was. With `verbose` it
+    shows progress and the plan on standard error.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, not {type(model).__name__}")
+    gpu_bytes = whole_number(gpu_bytes, "gpu_bytes")
+    limits = whole_number(max_tokens, "max_tokens", 1), whole_number(max_batch, "max_batch", 1)
+    matrices, resident = _find_matrices(model)
+    small_bytes = sum(-(-each.nbytes // 512) * 512 for each in resident)
+    small_bytes += sum(fixed_gpu_bytes(len(each.tensor)) for each in matrices)
+    reserved = _reserve(model, small_bytes, gpu_bytes, *limits)
+    device = resolve_device(device)
+    if rates is None:
+        rates = measure_rates(device, gpu_bytes=min(256 << 20, gpu_bytes // 2))
+        torch.cuda.empty_cache()
+    operations = [
+        each.operation(_USUAL_PACKING if pack and each.tensor.dtype == torch.bfloat16 else 1)
+        for each in matrices
+    ]
+    chosen = plan(operations, gpu_bytes=gpu_bytes, rates=rates, reserved_bytes=reserved)
+    _check_free(device, chosen.gpu_bytes)
+    limit = None if host_bytes is None else whole_number(host_bytes, "host_bytes")
+    weights, chosen = _pack(matrices, chosen, device, limit, pack=pack, verbose=verbose)
+    moved = [each.detach().to(device) for each in resident]
+
+    # Nothing from here on can fail.
+    for tensor, copy in zip(resident, moved, strict=True):
+        tensor.requires_grad_(False).data = copy
+    for matrix, weight in zip(matrices, weights, strict=True):
+        for name, old in matrix.users.items():
+            parent, _, child = name.rpartition(".")
+            new = Linear(weight, old.bias) if isinstance(old, nn.Linear) else Embedding(weight)
+            setattr(model.get_submodule(parent), child, new.train(old.training))
+    vars(model)["offload_plan"] = chosen
+    if verbose:
+        print(chosen, file=sys.stderr)
+    return model

@@ -1,0 +1,101 @@
+"""The GPU that offloading runs on, and the host memory that it reads."""
+
+import ctypes
+import functools
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kingpost import _core
+from kingpost._errors import Error
+
+TYPES = (torch.bfloat16, torch.float16)
+
+
+def spell(count: float) -> str:
+    """A number of bytes, for people."""
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.2f} {' KMGT'[power]}iB" if power else f"{count:.0f} bytes"
+
+
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    """Also takes a float such as 8e9."""
+    try:
+        number = int(value) if isinstance(value, float) else operator.index(value)
+    except (OverflowError, TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} is {number}, but must be at least {least}")
+    return number
+
+
+def resolve_device(device: Any) -> torch.device:
+    """A GPU with its index, or the CPU, which runs the same layers slowly, for tests."""
+    resolved = torch.device(device)
+    if resolved.type == "cpu":
+        return resolved
+    if resolved.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(
+            f"device is {resolved}, but offloading needs an NVIDIA GPU that torch can use"
+        )
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    offloader(index)
+    return torch.device("cuda", index)
+
+
+@functools.cache
+def offloader(gpu: int) -> _core.Offloader:
+    """The kernels of one GPU."""
+    return _core.Offloader(gpu)
+
+
+def stream_of(device: torch.device) -> int:
+    """torch's current stream."""
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def _read_field(path: Path, name: str) -> int:
+    fields = dict(line.split()[:2] for line in path.read_text().splitlines())
+    return int(fields[name])
+
+
+def available_host_bytes() -> int | None:
+    """What the machine and this process's container can still give, if they say."""
+    group = Path("/sys/fs/cgroup")
+
+    def in_container() -> int:
+        used = int((group / "memory.current").read_text())
+        cached = _read_field(group / "memory.stat", "file")
+        shared = _read_field(group / "memory.stat", "shmem")
+        return int((group / "memory.max").read_text()) - used + cached - shared
+
+    limits = []
+    for read in (lambda: 1024 * _read_field(Path("/proc/meminfo"), "MemAvailable:"), in_container):
+        try:
+            limits.append(read())
+        except (KeyError, OSError, ValueError):
+            continue
+    return min(limits, default=None)
+
+
+def allocate_host(count: int, device: torch.device) -> Tensor:
+    """Zeroed bytes that `device` reads in place. torch would round them to a power of two."""
+    # A process that pins too much is killed rather than refused.
+    available = available_host_bytes()
+    if available is not None and count > available:
+        raise MemoryError(
+            f"it takes {spell(count)} of pinned host memory, "
+            f"but only {spell(available)} is available"
+        )
+    if device.type == "cpu" or count == 0:
+        return torch.zeros(count, dtype=torch.uint8)
+    try:
+        memory = offloader(device.index).pin(count)
+    except Error as error:
+        raise MemoryError(f"it takes {spell(count)} of pinned host memory: {error}") from None
+    view: Any = (ctypes.c_uint8 * count).from_address(memory.address)
+    view.owner = memory
+    return torch.frombuffer(view, dtype=torch.uint8)

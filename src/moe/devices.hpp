@@ -1,0 +1,22 @@
+// How the host starts a step on either device.
+#pragma once
+
+#include <cstddef>
+
+#include "communicator/backend.hpp"
+#include "kingpost/moe.hpp"
+
+namespace kingpost::detail::mixture {
+
+// By index in the lists of steps.hpp. Those for a GPU throw in a build without CUDA.
+
+Program cpu_program(std::size_t step);
+void run_on_cpu(std::size_t step, const void* arguments, int blocks);
+
+Program gpu_program(std::size_t step);
+void run_on_gpu(std::size_t step, const void* arguments, int blocks,
+                const moe::LocalOptions& where);
+/// CUDA may wait for running kernels to load one, so a group loads all while none can be waiting.
+void load_kernels(Device device);
+
+}  // namespace kingpost::detail::mixture

@@ -1,0 +1,38 @@
+// Loads and launches the steps' kernels.
+#include "cuda/launcher.hpp"
+#include "moe/devices.hpp"
+#include "moe/kernels.hpp"
+
+namespace kingpost::detail::mixture {
+namespace {
+
+void load(Kernel kernel) {
+  load_kernel(kernel.entry, kernel.warp_scratch_bytes * kernel_block_threads / gpu_warp_width);
+}
+
+}  // namespace
+
+Program gpu_program(std::size_t step) {
+  const Kernel kernel = group_kernels()[step];
+  return {.kernel = kernel.entry, .warp_scratch_bytes = kernel.warp_scratch_bytes};
+}
+
+void run_on_gpu(std::size_t step, const void* arguments, int blocks,
+                const moe::LocalOptions& where) {
+  const Gpu gpu = Gpu::open(where.device.index());
+  const OnGpu guard(gpu);
+  const Kernel kernel = local_kernels()[step];
+  const bool overlaps = architecture_of(kernel.entry, gpu) >= 90;
+  load(kernel);
+  void* pointer = const_cast<void*>(arguments);
+  start_kernel(kernel.entry, &pointer,
+               {blocks, kernel_block_threads, kernel.warp_scratch_bytes, overlaps}, where.stream);
+}
+
+void load_kernels(Device device) {
+  const BesideCapture guard(Gpu::open(device.index()));
+  for (const Kernel kernel : local_kernels()) load(kernel);
+  for (const Kernel kernel : group_kernels()) load(kernel);
+}
+
+}  // namespace kingpost::detail::mixture

@@ -1,0 +1,290 @@
+// A group's calls: their arguments are checked here, and they are issued as collectives.
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "communicator/arguments.hpp"
+#include "moe/checks.hpp"
+#include "moe/devices.hpp"
+#include "moe/group_state.hpp"
+#include "moe/steps.hpp"
+#include "text.hpp"
+
+namespace kingpost::moe {
+namespace {
+
+using namespace detail::mixture;
+using detail::NamedBuffer;
+using detail::refuse;
+
+/// Less than this is not worth another block's flags.
+constexpr std::size_t block_bytes = 16 << 10;
+
+NamedBuffer read(const char* name, ConstArray array) { return {name, array.data, array.bytes()}; }
+NamedBuffer written(const char* name, Array array) {
+  return {name, array.data, array.bytes(), array.data};
+}
+std::byte* bytes_of(ConstArray array) {
+  return const_cast<std::byte*>(static_cast<const std::byte*>(array.data));
+}
+
+/// One call on its way to the engine.
+class GroupCall {
+ public:
+  GroupCall(const GroupState& group, Operation operation, const CallOptions& options)
+      : name(name_of(operation)), group_(group), engine_(group.rank), options_(options) {
+    const int max_blocks = detail::check_max_blocks(operation, options, group.rank.max_blocks);
+    work_.call.signature = {.operation = operation,
+                            .type = DataType::int32,
+                            .max_blocks = static_cast<std::uint8_t>(max_blocks),
+                            .exposure = detail::exposes_input | detail::exposes_output};
+  }
+
+  const char* const name;
+
+  /// What the ranks must agree on.
+  void set_terms(DataType type, std::size_t bytes, std::size_t others = 0) {
+    work_.call.signature.type = type;
+    work_.call.bytes = bytes;
+    others_ = others;
+  }
+
+  /// Lets peers address the arrays if both lie in windows, and returns whether they do.
+  bool expose(ConstArray first, ConstArray second = {}) {
+    const detail::WindowPlace one = engine_->windows().find(first.data, first.bytes());
+    const detail::WindowPlace two = engine_->windows().find(second.data, second.bytes());
+    if (one.views == nullptr || (second.count != 0 && two.views == nullptr)) return false;
+    work_.call.input_place = one;
+    work_.call.output_place = two;
+    return true;
+  }
+
+  /// `wanted_blocks` must be the same on all ranks. At most two buffers are outputs.
+  template <class Step>
+  void issue(const Step& step, std::size_t wanted_blocks,
+             std::initializer_list<NamedBuffer> buffers) {
+    detail::Call& call = work_.call;
+    std::size_t largest = 0;
+    for (const NamedBuffer& buffer : buffers) {
+      largest = std::max(largest, buffer.bytes);
+      if (buffer.output == nullptr) continue;
+      refuse_overlap(buffer, buffers);
+      const bool is_first = call.output == nullptr;
+      (is_first ? call.output : call.second_output) = static_cast<std::byte*>(buffer.output);
+      (is_first ? call.output_capacity_bytes : call.second_output_bytes) = buffer.bytes;
+    }
+    call.signature.set_shape(detail::shape_digest(group_.identity, others_));
+    call.signature_word = std::bit_cast<std::uint64_t>(call.signature);
+    // A block takes a whole SM, which it must not do before the last call has all its peers.
+    using enum detail::Admission;
+    const bool overlaps = engine_->planner().settings().admission.value_or(at_start) != at_end;
+    call.plan.admission = overlaps ? after_headers : at_end;
+
+    constexpr std::size_t index = GroupSteps::index_of<Step>();
+    work_.program = group_.rank.device.is_cuda() ? gpu_program(index) : cpu_program(index);
+    work_.arguments = &step;
+    work_.launch.blocks =
+        static_cast<int>(std::clamp<std::size_t>(wanted_blocks, 1, call.signature.max_blocks));
+    engine_->issue(work_, {0, call.signature.operation, call.signature.type, largest},
+                   {buffers.begin(), buffers.size()}, options_.stream);
+  }
+
+ private:
+  void refuse_overlap(const NamedBuffer& output, std::initializer_list<NamedBuffer> all) const {
+    for (const NamedBuffer& other : all) {
+      if (&other != &output && detail::overlap(output.data, output.bytes, other.data, other.bytes))
+        refuse(name, ": ", output.name, " overlaps ", other.name);
+    }
+  }
+
+  const GroupState& group_;
+  detail::Rank::Use engine_;
+  const CallOptions& options_;
+  detail::ProgramWork work_;
+  std::size_t others_ = 0;
+};
+
+void check_rows(const char* call, const char* name, const Rows<ConstArray>& rows, std::size_t count,
+                std::initializer_list<DataType> types) {
+  if (rows.width == 0 || rows.width > std::size_t{1} << 26)
+    refuse(call, ": ", name, " has rows of ", rows.width, " elements; they must have 1 to 2^26");
+  if (rows.values.count != count * rows.width) {
+    refuse(call, ": ", name, " has ", rows.values.count, " elements; it needs ", count, " rows of ",
+           rows.width);
+  }
+  check_shape(call, name, rows.values, types, count * rows.width);
+  if (rows.scales_per_row == 0 && rows.scales.count == 0) return;
+  if (rows.scales_per_row == 0 || rows.width % rows.scales_per_row != 0) {
+    refuse(call, ": ", rows.scales_per_row, " scales do not divide a row of ", rows.width,
+           " elements");
+  }
+  check_shape(call, "the array of scales", rows.scales, {DataType::float32},
+              count * rows.scales_per_row);
+}
+
+const float* check_weights(const char* call, std::optional<ConstArray> weights,
+                           const RouteView& route) {
+  if (!weights) return nullptr;
+  check_shape(call, "weights", *weights, {DataType::float32},
+              static_cast<std::size_t>(route.tokens) * route.top_k);
+  return static_cast<const float*>(weights->data);
+}
+
+/// Also sets the call's terms, and exposes the rows if it can.
+ExpertRows place_rows(const GroupState& group, GroupCall& call, const char* name,
+                      const Rows<ConstArray>& rows) {
+  const std::size_t row_bytes = rows.width * size_of(rows.values.type);
+  const std::size_t scale_bytes = rows.scales_per_row * sizeof(float);
+  call.set_terms(rows.values.type, row_bytes, rows.scales_per_row);
+  if (!call.expose(rows.values, rows.scales) && row_bytes + scale_bytes > group.options.row_bytes) {
+    refuse(call.name, ": ", name, " has rows of ", row_bytes + scale_bytes,
+           " bytes, but the group's buffer is for rows of ", group.options.row_bytes,
+           "; make the group for longer rows, or put ", name, " in a window");
+  }
+  return {bytes_of(rows.values),
+          bytes_of(rows.scales),
+          {group.region.base + group.count_bytes, group.region.stride_bytes},
+          detail::round_up(group.capacity * row_bytes, 16),
+          group.capacity,
+          static_cast<std::uint32_t>(row_bytes),
+          static_cast<std::uint32_t>(scale_bytes),
+          rows.values.type};
+}
+
+std::size_t blocks_for_tokens(const GroupState& group, const ExpertRows& rows) {
+  return group.options.max_tokens * group.options.top_k * rows.row_bytes / block_bytes;
+}
+
+/// Also sets the call's terms, and exposes the replicas.
+ExpertArrays place_experts(const GroupState& group, GroupCall& call, Route route,
+                           ConstArray masters, ConstArray replicas, DataType type) {
+  const std::size_t slots = group.placement.spare_slots;
+  const int own = group.placement.masters_on(group.rank.index);
+  if (slots == 0) refuse(call.name, ": the group has no spare slots");
+  if (replicas.count == 0 || replicas.count % slots != 0) {
+    refuse(call.name, ": replicas has ", replicas.count,
+           " elements; it needs an expert's for each of the ", slots, " spare slots");
+  }
+  const std::size_t count = replicas.count / slots;
+  check_shape(call.name, "replicas", replicas, {type}, slots * count);
+  if (masters.count != own * count) {
+    refuse(call.name, ": masters has ", masters.count, " elements, but this rank has ", own,
+           " masters, and an expert in replicas has ", count);
+  }
+  check_shape(call.name, "masters", masters, {type}, own * count);
+  if (!call.expose(replicas)) {
+    refuse(call.name,
+           ": replicas must lie in a window of the communicator, and its GPUs need peer access");
+  }
+  call.set_terms(type, count * size_of(type));
+  return {group.view(call.name, route), bytes_of(masters), count * size_of(type), own,
+          group.placement.spare_slots};
+}
+
+constexpr std::initializer_list<DataType> weighted_types = {DataType::bfloat16, DataType::float16,
+                                                            DataType::float32};
+
+}  // namespace
+
+Group::Group(Communicator& communicator, GroupOptions options)
+    : state_(std::make_shared<GroupState>(detail::Access::rank(communicator), std::move(options))) {
+}
+
+const GroupOptions& Group::options() const { return state_->options; }
+std::size_t Group::buffer_bytes() const { return state_->buffer_bytes; }
+std::size_t Group::overhead_bytes() const { return state_->region_bytes - state_->buffer_bytes; }
+RouteMap Group::route_map(std::size_t tokens) const { return state_->route_map(tokens); }
+
+void Group::route(const Routing& routing, Route route, const CallOptions& options) const {
+  const GroupState& group = *state_;
+  GroupCall call(group, Operation::moe_route, options);
+  if (routing.top_k != group.options.top_k) {
+    refuse(call.name, ": the routing has ", routing.top_k,
+           " experts a token, but the group's top_k is ", group.options.top_k);
+  }
+  if (routing.tokens != route.tokens) {
+    refuse(call.name, ": the routing has ", routing.tokens, " tokens, but the route is for ",
+           route.tokens);
+  }
+  const std::size_t tiles =
+      detail::divide_up(group.options.max_tokens * routing.top_k, gpu_tile_picks);
+  call.issue(RouteStep{check_routing(call.name, routing, group.placement.experts),
+                       group.view(call.name, route), group.region, group.capacity,
+                       static_cast<std::uint32_t>(group.options.row_alignment), group.aim,
+                       group.placement},
+             std::min<std::size_t>(tiles, tally_block_limit),
+             {read("the routing", routing.picks), written("the route", route.words)});
+}
+
+void Group::dispatch(Route route, const Rows<ConstArray>& x, const Rows<Array>& out,
+                     std::optional<ConstArray> weights, const CallOptions& options) const {
+  const GroupState& group = *state_;
+  GroupCall call(group, Operation::moe_dispatch, options);
+  const RouteView view = group.view(call.name, route);
+  const Rows<ConstArray> received = {out.values, out.width, out.scales, out.scales_per_row};
+  const std::initializer_list<DataType> own_type = {x.values.type};
+  check_rows(call.name, "x", x, route.tokens, weights ? weighted_types : own_type);
+  if (out.width != x.width || out.scales_per_row != x.scales_per_row) {
+    refuse(call.name, ": x has rows of ", x.width, " elements and ", x.scales_per_row,
+           " scales, but out of ", out.width, " and ", out.scales_per_row);
+  }
+  check_rows(call.name, "out", received, group.capacity, own_type);
+  const DispatchStep step = {view,
+                             place_rows(group, call, "out", received),
+                             bytes_of(x.values),
+                             bytes_of(x.scales),
+                             check_weights(call.name, weights, view),
+                             group.options.row_alignment > 1};
+  call.issue(step, blocks_for_tokens(group, step.out),
+             {read("the route", route.words), read("x", x.values), read("scales", x.scales),
+              read("weights", weights.value_or(ConstArray())), written("out", out.values),
+              written("out's scales", out.scales)});
+}
+
+void Group::combine(Route route, const Rows<ConstArray>& rows, std::optional<ConstArray> weights,
+                    Array out, std::optional<Array> picked, const CallOptions& options) const {
+  const GroupState& group = *state_;
+  GroupCall call(group, Operation::moe_combine, options);
+  const RouteView view = group.view(call.name, route);
+  const bool is_scaled = rows.scales_per_row != 0;
+  if (is_scaled != (rows.values.type == DataType::float8_e4m3)) {
+    refuse<InvalidType>(call.name, ": rows have the type ", name_of(rows.values.type),
+                        "; those of float8_e4m3 need scales, and no others take them");
+  }
+  const std::initializer_list<DataType> own_type = {rows.values.type};
+  check_rows(call.name, "rows", rows, group.capacity, is_scaled ? own_type : weighted_types);
+  check_rows(call.name, "out", {out, rows.width}, route.tokens,
+             {is_scaled ? DataType::bfloat16 : rows.values.type});
+  if (picked) {
+    if (is_scaled) refuse(call.name, ": rows with scales cannot be kept in picked");
+    check_rows(call.name, "picked", {*picked, rows.width}, route.tokens * view.top_k, own_type);
+  }
+  const Array kept = picked.value_or(Array());
+  const CombineStep step = {view, place_rows(group, call, "rows", rows),
+                            check_weights(call.name, weights, view), bytes_of(out), bytes_of(kept)};
+  call.issue(step, blocks_for_tokens(group, step.rows),
+             {read("the route", route.words), read("rows", rows.values),
+              read("scales", rows.scales), read("weights", weights.value_or(ConstArray())),
+              written("out", out), written("picked", kept)});
+}
+
+void Group::sync_weights(Route route, ConstArray masters, Array replicas,
+                         const CallOptions& options) const {
+  GroupCall call(*state_, Operation::moe_sync_weights, options);
+  const SyncStep step = {place_experts(*state_, call, route, masters, replicas, masters.type)};
+  call.issue(
+      step, step.arrays.expert_bytes / block_bytes,
+      {read("the route", route.words), read("masters", masters), written("replicas", replicas)});
+}
+
+void Group::reduce_gradients(Route route, Array replicas, Array masters,
+                             const CallOptions& options) const {
+  GroupCall call(*state_, Operation::moe_reduce_gradients, options);
+  const ReduceStep step = {
+      place_experts(*state_, call, route, masters, replicas, DataType::float32)};
+  call.issue(
+      step, step.arrays.expert_bytes / block_bytes,
+      {read("the route", route.words), read("replicas", replicas), written("masters", masters)});
+}
+
+}  // namespace kingpost::moe

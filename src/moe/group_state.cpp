@@ -1,0 +1,162 @@
+#include "moe/group_state.hpp"
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <string_view>
+
+#include "moe/checks.hpp"
+#include "moe/devices.hpp"
+#include "text.hpp"
+
+namespace kingpost::detail::mixture {
+namespace {
+
+constexpr const char* step = "moe.Group";
+constexpr std::size_t row_byte_limit = std::size_t{1} << 30;
+
+moe::GroupOptions complete(moe::GroupOptions options, int ranks) {
+  if (options.layout.ranks == 0) options.layout.ranks = ranks;
+  if (options.layout.ranks != ranks) {
+    refuse(step, ": the layout has ", options.layout.ranks, " ranks, but the communicator has ",
+           ranks);
+  }
+  const Placement placement = check_layout(step, options.layout);
+  check_picks(step, options.max_tokens, options.top_k);
+  if (options.row_alignment < 1 || options.row_alignment > 1024)
+    refuse(step, ": row_alignment is ", options.row_alignment, "; it must be from 1 to 1024");
+  if (options.row_bytes > row_byte_limit)
+    refuse(step, ": rows of ", options.row_bytes, " bytes exceed the limit of ", row_byte_limit);
+  if (!options.capacity) {
+    // Balancing never makes the busiest rank busier.
+    const std::size_t tokens =
+        options.max_tokens * ranks * std::min(options.top_k, placement.master_slots);
+    const std::size_t padding =
+        static_cast<std::size_t>(options.row_alignment - 1) * placement.slots();
+    options.capacity = std::min<std::size_t>(tokens + padding, row_mask);
+  }
+  if (options.capacity > row_mask)
+    refuse(step, ": capacity is ", *options.capacity, " rows; the limit is ", row_mask);
+  return options;
+}
+
+template <class Value>
+std::uint32_t digest(const Value& value) {
+  return static_cast<std::uint32_t>(
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(&value), sizeof value}));
+}
+
+}  // namespace
+
+GroupState::GroupState(Rank& owner, moe::GroupOptions given)
+    : rank(owner),
+      options(complete(std::move(given), owner.size)),
+      placement(check_layout(step, options.layout)),
+      aim(check_balance(step, options.balance)),
+      capacity(static_cast<std::uint32_t>(*options.capacity)),
+      count_bytes(round_up(
+          sizeof(std::uint64_t) * (tally_block_limit + 2 * owner.size) * placement.experts, 1024)),
+      // Scales start at a multiple of 16 bytes.
+      buffer_bytes(capacity * options.row_bytes + 16) {
+  const Rank::Use engine(rank);
+  engine.throw_if_failed();
+  if (engine.span() != nullptr) {
+    refuse(step, ": its ranks must be on one host; split the communicator by `hosts`");
+  }
+  agree(engine->group());
+  engine->group().all_or_none(step, [&] {
+    if (rank.device.is_cuda()) load_kernels(rank.device);
+  });
+  memory = engine->windows().hold(step, [&] {
+    Machine machine = engine->machine();
+    region_bytes = round_up(count_bytes + buffer_bytes, machine.granule_bytes);
+    const Region shared = engine->backend().share_workspace(region_bytes, machine, {});
+    region = {shared.base.get(), shared.stride_bytes};
+    return shared.base;
+  });
+}
+
+void GroupState::agree(Group& group) {
+  const auto narrow = [](auto value) { return static_cast<std::uint32_t>(value); };
+  struct Term {
+    const char* name;
+    std::uint32_t value;
+    bool is_digest = false;
+  };
+  const std::array terms = {
+      Term{"experts", narrow(placement.experts)},
+      Term{"spare_slots", narrow(placement.spare_slots)},
+      Term{"top_k", narrow(options.top_k)},
+      Term{"max_tokens", narrow(options.max_tokens)},
+      Term{"the bytes of a row", narrow(options.row_bytes)},
+      Term{"row_alignment", narrow(options.row_alignment)},
+      Term{"min_quota", aim.min_quota},
+      Term{"tolerance", aim.tolerance, true},
+      Term{"masters", digest(placement.order) ^ digest(placement.first_position), true},
+      Term{"domains", digest(placement.domain_of), true},
+      Term{"capacity", capacity}};
+  std::array<std::uint32_t, terms.size() + 1> own = {};
+  std::ranges::transform(terms, own.begin(), &Term::value);
+  own.back() = std::random_device()() >> 1;
+
+  const auto all = group.all_gather(step, own);
+  identity = all[0].back();
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    std::vector<Camp> camps;
+    for (int peer = 0; peer < rank.size; ++peer) {
+      const char* const prefix = terms[index].is_digest ? "one with the digest " : "";
+      join_camp(camps, text(prefix, all[peer][index]), peer);
+    }
+    if (camps.size() == 1) continue;
+    Diagnosis diagnosis = blame_camps(terms[index].name, std::move(camps));
+    diagnosis.call = step;
+    throw CallMismatch(group.describe(diagnosis), diagnosis.ranks);
+  }
+}
+
+int GroupState::copy_limit() const {
+  return std::min(placement.ranks * placement.spare_slots, replica_limit);
+}
+
+moe::RouteMap GroupState::route_map(std::size_t tokens) const {
+  std::size_t end = (sizeof(RouteHead) + copy_limit() * sizeof(Replica)) / sizeof(std::int32_t);
+  const auto take = [&](std::size_t count) { return std::exchange(end, round_up(end + count, 4)); };
+  const std::size_t picks = tokens * options.top_k;
+  take(0);
+  // The last `picks` hold the targets.
+  return {take(placement.experts),
+          take(static_cast<std::size_t>(placement.ranks) * placement.spare_slots),
+          take(placement.slots()),
+          take(placement.slots()),
+          take(picks),
+          take(picks),
+          end + picks};
+}
+
+RouteView GroupState::view(const char* call, moe::Route route) const {
+  if (route.tokens > options.max_tokens) {
+    refuse(call, ": there are ", route.tokens, " tokens, but the group's max_tokens is ",
+           options.max_tokens);
+  }
+  const moe::RouteMap map = route_map(route.tokens);
+  std::int32_t* const words = check_int32(call, "the route", route.words, map.count);
+  if (address_of(words) % alignof(RouteHead) != 0)
+    refuse(call, ": the route must be aligned to 8 bytes");
+  auto* const head = reinterpret_cast<RouteHead*>(words);
+  return {head,
+          reinterpret_cast<Replica*>(head + 1),
+          words + map.loads,
+          words + map.replicas,
+          words + map.counts,
+          words + map.ends,
+          words + map.experts,
+          words + map.physical,
+          words + map.count - route.tokens * options.top_k,
+          identity,
+          static_cast<int>(route.tokens),
+          options.top_k,
+          placement.slots(),
+          copy_limit()};
+}
+
+}  // namespace kingpost::detail::mixture

@@ -1,0 +1,41 @@
+// What a moe::Group points to.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "communicator/rank.hpp"
+#include "kingpost/moe.hpp"
+#include "moe/round.hpp"
+
+namespace kingpost::detail::mixture {
+
+struct GroupState {
+  /// Collective.
+  GroupState(Rank& owner, moe::GroupOptions given);
+
+  [[nodiscard]] moe::RouteMap route_map(std::size_t tokens) const;
+  /// Throws std::invalid_argument for a route of the wrong size.
+  [[nodiscard]] RouteView view(const char* call, moe::Route route) const;
+
+  Rank& rank;
+  moe::GroupOptions options;
+  Placement placement;
+  Aim aim;
+  std::uint32_t capacity;
+  /// Random, and the same on all ranks.
+  std::uint32_t identity = 0;
+  /// Each rank's region holds RouteStep's counts, and then the buffer for rows.
+  std::size_t count_bytes;
+  std::size_t buffer_bytes;
+  std::size_t region_bytes = 0;
+  Pieces region = {};
+  std::shared_ptr<const void> memory;
+
+ private:
+  [[nodiscard]] int copy_limit() const;
+  void agree(Group& group);
+};
+
+}  // namespace kingpost::detail::mixture

@@ -1,0 +1,236 @@
+// Weights from masters to replicas, and gradients back.
+//
+// The replicas of an expert that has many relay for it: each stands for one part of the expert
+// between the master and the others. So the master's link carries the expert once, and no rank's
+// more than twice.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kingpost/protocol/flow.hpp"
+#include "moe/pieces.hpp"
+#include "moe/round.hpp"
+
+namespace kingpost::detail::mixture {
+
+/// From so many replicas on, the second hop costs less than it saves.
+inline constexpr int relayed_replicas = 4;
+
+struct WeightScratch {
+  Addresses addresses;
+  Replica copies[replica_limit];
+};
+
+/// The replicas of one expert, in rank order.
+struct Family {
+  const Replica* members;
+  int count;
+
+  [[nodiscard]] KINGPOST_INLINE bool is_relayed() const { return count >= relayed_replicas; }
+
+  /// The member on `rank`, or -1.
+  [[nodiscard]] KINGPOST_INLINE int member_on(int rank) const {
+    int found = -1;
+    for (int i = 0; i < count; ++i) found = members[i].rank == rank ? i : found;
+    return found;
+  }
+
+  /// What a member relays of an expert's bytes.
+  [[nodiscard]] KINGPOST_INLINE Extent part(int member, std::size_t bytes) const {
+    const std::size_t each = (bytes / count / grain_bytes + 1) * grain_bytes;
+    const std::size_t offset = smaller(member * each, bytes);
+    return {offset, smaller(each, bytes - offset)};
+  }
+};
+
+/// What both steps take.
+struct ExpertArrays {
+  RouteView route;
+  std::byte* masters;
+  std::size_t expert_bytes;
+  int master_count;
+  int spare_slots;
+};
+
+/// What both steps share. Every thread of a block makes one.
+template <class Team>
+class Families {
+ public:
+  KINGPOST_INLINE Families(const Round<Team>& round, const Team& block, const ExpertArrays& arrays,
+                           WeightScratch& scratch)
+      : round_(round), block_(block), arrays_(arrays), scratch_(scratch) {}
+
+  /// Reads the route, and meets the peers.
+  KINGPOST_INLINE bool meet() {
+    const RouteHead head = *arrays_.route.head;
+    count_ = head.replicas;
+    const bool good =
+        round_.greet(arrays_.route, head) && on_first_threads(block_, count_, [&](int index) {
+          const Replica copy = arrays_.route.copies[index];
+          scratch_.copies[index] = copy;
+          return (copy.rank < round_.size() && copy.spare_slot < arrays_.spare_slots &&
+                  (copy.master != round_.rank() || copy.master_slot < arrays_.master_count)) ||
+                 round_.fail({FaultKind::bad_route, round_.rank()});
+        });
+    return round_.meet(good, head.stamp, scratch_.addresses);
+  }
+
+  template <class Visit>
+  KINGPOST_INLINE void each(Visit visit) const {
+    KINGPOST_NO_UNROLL
+    for (int first = 0, end = 0; first < count_; first = end) {
+      while (end < count_ && scratch_.copies[end].expert == scratch_.copies[first].expert) ++end;
+      visit(Family{&scratch_.copies[first], end - first});
+    }
+  }
+
+  /// Whether a relayed family has its master here, or a member if `as_member`.
+  [[nodiscard]] KINGPOST_INLINE bool relays(bool as_member) const {
+    bool found = false;
+    each([&](Family family) {
+      found |= family.is_relayed() &&
+               (as_member ? family.member_on(round_.rank()) >= 0 : is_master(family));
+    });
+    return found;
+  }
+
+  [[nodiscard]] KINGPOST_INLINE bool is_master(Family family) const {
+    return family.members[0].master == round_.rank();
+  }
+  [[nodiscard]] KINGPOST_INLINE std::byte* master(Family family) const {
+    return arrays_.masters + family.members[0].master_slot * arrays_.expert_bytes;
+  }
+  [[nodiscard]] KINGPOST_INLINE std::byte* replica(Family family, int member) const {
+    const Replica copy = family.members[member];
+    return scratch_.addresses.first[copy.rank] + copy.spare_slot * arrays_.expert_bytes;
+  }
+
+ private:
+  const Round<Team>& round_;
+  Team block_;
+  const ExpertArrays& arrays_;
+  WeightScratch& scratch_;
+  int count_ = 0;
+};
+
+struct SyncStep {
+  ExpertArrays arrays;
+
+  using Scratch = WeightScratch;
+
+  template <class Team>
+  KINGPOST_INLINE bool run(const Workspace& workspace, const Call& call, const Team& block,
+                           Scratch& scratch) const {
+    const Round round(workspace, call, block);
+    Families families(round, block, arrays, scratch);
+    if (!families.meet()) return round.leave(false);
+    const std::size_t bytes = arrays.expert_bytes;
+
+    // Parts go first, so that they are passed on while the masters send the rest.
+    families.each([&](Family family) {
+      for (int i = 0; family.is_relayed() && families.is_master(family) && i < family.count; ++i) {
+        const Extent part = family.part(i, bytes);
+        copy(block, families.master(family) + part.offset, part.bytes,
+             families.replica(family, i) + part.offset);
+      }
+    });
+    round.post(1);
+    families.each([&](Family family) {
+      if (family.is_relayed() || !families.is_master(family)) return;
+      spread(block, families.master(family), bytes, family.count,
+             [&](int i) { return families.replica(family, i); });
+    });
+    if (families.relays(true) && !round.await_all(1, [](int /*peer*/) { return true; })) {
+      return round.leave(false);
+    }
+    families.each([&](Family family) {
+      const int own = family.is_relayed() ? family.member_on(round.rank()) : -1;
+      if (own < 0) return;
+      const Extent part = family.part(own, bytes);
+      spread(block, families.replica(family, own) + part.offset, part.bytes, family.count - 1,
+             [&](int i) {
+               return families.replica(family, wrap(own + 1 + i, family.count)) + part.offset;
+             });
+    });
+    round.post(2);
+    return round.leave(round.await_twins(2));
+  }
+};
+
+/// Replicas are summed first and the master last, so relays change no bit.
+struct ReduceStep {
+  ExpertArrays arrays;
+
+  using Scratch = WeightScratch;
+
+  template <class Team>
+  KINGPOST_INLINE bool run(const Workspace& workspace, const Call& call, const Team& block,
+                           Scratch& scratch) const {
+    const Round round(workspace, call, block);
+    Families families(round, block, arrays, scratch);
+    if (!families.meet()) return round.leave(false);
+    const std::size_t bytes = arrays.expert_bytes;
+
+    // A relay writes only the part that no other member reads.
+    families.each([&](Family family) {
+      const int own = family.is_relayed() ? family.member_on(round.rank()) : -1;
+      if (own < 0) return;
+      const Extent part = family.part(own, bytes);
+      add_up(block, family.count, part.bytes, families.replica(family, own) + part.offset,
+             [&](int i) { return families.replica(family, i) + part.offset; });
+    });
+    round.post(1);
+    families.each([&](Family family) {
+      if (family.is_relayed() || !families.is_master(family)) return;
+      std::byte* const master = families.master(family);
+      add_up(block, family.count + 1, bytes, master,
+             [&](int i) { return i < family.count ? families.replica(family, i) : master; });
+    });
+    if (families.relays(false) && !round.await_all(1, [](int /*peer*/) { return true; })) {
+      return round.leave(false);
+    }
+    families.each([&](Family family) {
+      for (int i = 0; family.is_relayed() && families.is_master(family) && i < family.count; ++i) {
+        const Extent part = family.part(i, bytes);
+        std::byte* const master = families.master(family) + part.offset;
+        const std::byte* const summed = families.replica(family, i) + part.offset;
+        add_up(block, 2, part.bytes, master, [&](int term) { return term == 0 ? summed : master; });
+      }
+    });
+    round.post_after_loads(2);
+    return round.leave(round.await_twins(2));
+  }
+
+ private:
+  /// For a whole grid: to = from(0) + from(1) + ..., of at least two terms.
+  template <class Team, class From>
+  KINGPOST_INLINE static void add_up(const Team& block, int terms, std::size_t bytes, std::byte* to,
+                                     From from) {
+    std::uintptr_t bits = address_of(to) | bytes;
+    for (int i = 0; i < terms; ++i) bits |= address_of(from(i));
+    const auto add_all = [&]<class Unit>(Unit /*width*/) {
+      using Held = Tile<Unit, 8>;
+      on_tiles<Held>(block, bytes, [&](std::size_t offset, std::size_t left) {
+        Held sum = {};
+        sum.load(from(0) + offset, left);
+        KINGPOST_NO_UNROLL
+        for (int term = 1; term < terms; ++term) {
+          Held next = {};
+          next.load(from(term) + offset, left);
+          KINGPOST_UNROLL
+          for (int i = 0; i < Held::depth; ++i) {
+            KINGPOST_UNROLL
+            for (std::size_t j = 0; j < sizeof(Unit) / sizeof(float); ++j) {
+              sum.at[i].at[j] = exact_add(sum.at[i].at[j], next.at[i].at[j]);
+            }
+          }
+        }
+        sum.store(to + offset, left);
+      });
+    };
+    bits % 16 == 0 ? add_all(Piece<float, 4>{}) : add_all(Piece<float, 1>{});
+  }
+};
+
+}  // namespace kingpost::detail::mixture

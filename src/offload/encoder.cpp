@@ -1,0 +1,212 @@
+#include "offload/encoder.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "text.hpp"
+
+namespace kingpost::detail::offload {
+namespace {
+
+/// From 11.25 to 12 bits a weight, in whole sectors of 32 bytes.
+constexpr std::array<std::uint32_t, 4> packed_sizes = {1440, 1472, 1504, 1536};
+/// A spill is read only once its block has arrived, so it costs more time than its bytes.
+constexpr std::size_t spill_penalty = 3;
+
+/// Calls `visit(strip)` for each, on as many threads as this process has cores.
+void on_strips(std::size_t rows, std::size_t columns,
+               const std::function<void(std::size_t)>& visit) {
+  constexpr std::size_t weights_a_thread = 1 << 18;
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t strip = 0; (strip = next++) < strips_in(rows);) visit(strip);
+  };
+  std::vector<std::jthread> helpers;
+  while (helpers.size() + 1 < std::min<std::size_t>(cores, rows * columns / weights_a_thread)) {
+    helpers.emplace_back(work);
+  }
+  work();
+}
+
+class Block {
+ public:
+  Block(const Matrix& matrix, std::size_t strip, std::size_t step) {
+    const std::size_t column = step * block_columns;
+    const std::size_t width = std::min<std::size_t>(block_columns, matrix.columns - column);
+    for (std::size_t row = 0; row < strip_rows && strip * strip_rows + row < matrix.rows; ++row) {
+      std::copy_n(matrix.weights + (strip * strip_rows + row) * matrix.columns + column, width,
+                  weights_[row].begin());
+    }
+  }
+
+  /// Gives each row the base that leaves it the fewest exceptions, and returns their number.
+  std::uint32_t choose_bases() {
+    constexpr int reach = 32;
+    std::uint32_t exceptions = 0;
+    for (int row = 0; row < strip_rows; ++row) {
+      int top = escape_code - 1;
+      for (const std::uint16_t weight : weights_[row]) top = std::max(top, exponent_of(weight));
+      top = std::min<int>(top, highest_base + escape_code - 1);
+      // By distance below the top. The last bin takes all that no window reaches.
+      std::array<std::uint8_t, reach + 1> counts = {};
+      for (const std::uint16_t weight : weights_[row]) {
+        ++counts[std::min<unsigned>(top - exponent_of(weight), reach)];
+      }
+      int covered = std::accumulate(counts.begin(), counts.begin() + escape_code - 1, 0);
+      int most = -1;
+      for (int last = escape_code - 1; last < reach && last <= top; ++last) {
+        covered += counts[last];
+        if (covered > most) bases_[row] = static_cast<std::uint8_t>(top - last);
+        most = std::max(most, covered);
+        covered -= counts[last + 1 - escape_code];
+      }
+      exceptions += block_columns - most;
+    }
+    return exceptions;
+  }
+
+  void write_plain(std::byte* out) const {
+    for (int lane = 0; lane < block_lanes; ++lane) {
+      for (int i = 0; i < lane_weights; i += 2) {
+        std::memcpy(out + (i / 8 * block_lanes + lane) * sizeof(Quad) + i % 8 * 2L,
+                    &weights_[row_of(lane, i)][column_of(lane, i)], 4);
+      }
+    }
+  }
+
+  void write_packed(std::byte* out, std::uint32_t bytes) const {
+    std::memset(out + codes_offset, 0, bytes - codes_offset);
+    write_plane(out, low_byte_of);
+    std::memcpy(out + bases_offset, bases_.data(), bases_.size());
+    std::byte* exception = out + exceptions_offset;
+    for (int lane = 0; lane < block_lanes; ++lane) {
+      for (int byte = 0; byte < 4; ++byte) {
+        std::array<unsigned, 8> codes = {};
+        for (int q = 0; q < 8; ++q) {
+          const unsigned base = bases_[row_of(lane, 4 * q + byte)];
+          const unsigned exponent = exponent_of(at(lane, 4 * q + byte));
+          codes[q] = std::min(exponent - base, escape_code);
+          if (codes[q] == escape_code) *exception++ = std::byte(exponent ^ (base + escape_code));
+        }
+        const std::array tops = {codes[6] & 3, codes[7] & 3, codes[6] >> 2 | codes[7] >> 2 << 1};
+        for (std::size_t plane = 0; plane < 3; ++plane) {
+          out[codes_offset + (plane * block_lanes + lane) * 4 + byte] =
+              std::byte(codes[2 * plane] | codes[2 * plane + 1] << 3 | tops[plane] << 6);
+        }
+      }
+    }
+  }
+
+  void write_spilled(std::byte* out, std::uint32_t bytes, std::byte* spills,
+                     std::uint32_t place) const {
+    std::memset(out + codes_offset, 0, bytes - codes_offset);
+    write_plane(out, low_byte_of);
+    store_value(out + codes_offset, place);
+    out[bases_offset] = std::byte{spilled_mark};
+    write_plane(spills + std::size_t{place} * spill_bytes, exponent_of);
+  }
+
+ private:
+  static int exponent_of(std::uint16_t weight) { return weight >> 7 & 0xff; }
+  static int low_byte_of(std::uint16_t weight) { return std::rotl(weight, 1) & 0xff; }
+
+  [[nodiscard]] std::uint16_t at(int lane, int weight) const {
+    return weights_[row_of(lane, weight)][column_of(lane, weight)];
+  }
+
+  /// A byte for each weight.
+  void write_plane(std::byte* out, int (&byte_of)(std::uint16_t)) const {
+    for (int lane = 0; lane < block_lanes; ++lane) {
+      for (int i = 0; i < lane_weights; ++i) {
+        out[(i / 16 * block_lanes + lane) * sizeof(Quad) + i % 16] =
+            std::byte(byte_of(at(lane, i)));
+      }
+    }
+  }
+
+  std::array<std::array<std::uint16_t, block_columns>, strip_rows> weights_ = {};
+  std::array<std::uint8_t, strip_rows> bases_ = {};
+};
+
+}  // namespace
+
+Encoding survey(const Matrix& matrix) {
+  std::array<std::atomic<std::size_t>, packed_sizes.size()> spills = {};
+  on_strips(matrix.rows, matrix.columns, [&](std::size_t strip) {
+    std::array<std::size_t, packed_sizes.size()> own = {};
+    for (std::size_t step = 0; step < steps_in(matrix.columns); ++step) {
+      const std::uint32_t needed = exceptions_offset + Block(matrix, strip, step).choose_bases();
+      for (std::size_t i = 0; i < own.size(); ++i) own[i] += needed > packed_sizes[i] ? 1 : 0;
+    }
+    for (std::size_t i = 0; i < own.size(); ++i) spills[i] += own[i];
+  });
+  const auto bytes = [&](Encoding encoding) { return encoding.bytes(matrix.rows, matrix.columns); };
+  const auto cost = [&](Encoding encoding) {
+    return bytes({encoding.block_bytes, encoding.spills * spill_penalty});
+  };
+  Encoding best;
+  for (std::size_t i = 0; i < packed_sizes.size(); ++i) {
+    const Encoding packed = {packed_sizes[i], spills[i]};
+    if (bytes(packed) <= bytes({packed_sizes.back()}) && cost(packed) < cost(best)) best = packed;
+  }
+  return best;
+}
+
+void encode(const Matrix& matrix, Encoding encoding, std::byte* out) {
+  const std::uint32_t bytes = encoding.block_bytes;
+  const std::size_t steps = steps_in(matrix.columns);
+  std::byte* const spills = out + Encoding{bytes}.bytes(matrix.rows, matrix.columns);
+  std::atomic<std::uint32_t> spilled = 0;
+  on_strips(matrix.rows, matrix.columns, [&](std::size_t strip) {
+    for (std::size_t step = 0; step < steps; ++step) {
+      Block block(matrix, strip, step);
+      std::byte* const to = out + (strip * steps + step) * bytes;
+      if (bytes == plain_block_bytes) {
+        block.write_plain(to);
+      } else if (exceptions_offset + block.choose_bases() <= bytes) {
+        block.write_packed(to, bytes);
+      } else if (const std::uint32_t place = spilled++; place < encoding.spills) {
+        block.write_spilled(to, bytes, spills, place);
+      }
+    }
+  });
+  if (spilled > encoding.spills) refuse("the weights changed while they were being packed");
+}
+
+void decode(const Strips& strips, std::size_t rows, std::size_t columns, std::uint16_t* out) {
+  const int steps = static_cast<int>(steps_in(columns));
+  on_strips(rows, columns, [&](std::size_t strip) {
+    for (int step = 0; step < steps; ++step) {
+      const std::byte* const block = strips.at(strips.first + static_cast<int>(strip), step, steps);
+      std::uint32_t exceptions = 0;
+      const auto unpack = [&](int lane) {
+        PackedLane packed(block, lane);
+        packed.is_spilled() ? packed.take_spill(strips.spills) : packed.take_exceptions(exceptions);
+        exceptions += std::popcount(packed.escapes());
+        return packed.fragments();
+      };
+      for (int lane = 0; lane < block_lanes; ++lane) {
+        const auto weights = std::bit_cast<std::array<std::uint16_t, lane_weights>>(
+            strips.block_bytes == plain_block_bytes ? read_plain(block, lane) : unpack(lane));
+        for (int i = 0; i < lane_weights; ++i) {
+          const std::size_t row = strip * strip_rows + row_of(lane, i);
+          const std::size_t column = step * std::size_t{block_columns} + column_of(lane, i);
+          if (row < rows && column < columns) out[row * columns + column] = weights[i];
+        }
+      }
+    }
+  });
+}
+
+}  // namespace kingpost::detail::offload

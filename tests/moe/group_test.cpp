@@ -1,0 +1,382 @@
+// A group's calls, against the plain account of batch.hpp.
+#include <algorithm>
+#include <optional>
+
+#include "moe/batch.hpp"
+#include "support/errors.hpp"
+
+namespace kingpost::test {
+namespace {
+
+struct Traffic {
+  DataType type = DataType::bfloat16;
+  std::size_t width = 264;
+  std::size_t scales = 0;
+  /// Rank r's rows lie in a window if bit r is set.
+  unsigned in_window = 0;
+  std::size_t shift = 0;
+  bool weighs_dispatch = false;
+};
+
+float noise(std::size_t a, std::size_t b, std::size_t c) {
+  const std::uint64_t mixed = ((a * 7919 + b) * 104729 + c + 1) * 0x9e3779b97f4a7c15;
+  return static_cast<float>(static_cast<std::int32_t>(mixed >> 32)) / 3e8F;
+}
+float weight_of(int rank, std::size_t pick) { return noise(rank, pick, 1 << 20); }
+float scale_of(int rank, std::size_t row, std::size_t index) { return noise(rank, row, ~index); }
+
+/// A route and what it must hold.
+class Routed {
+ public:
+  Routed(Rank& rank, const moe::Group& group, const Batch& batch)
+      : rank_(rank),
+        group_(group),
+        batch_(batch),
+        tokens_(batch.tokens(rank.index())),
+        words_(rank.memory(), DataType::int32, group.route_map(tokens_).count),
+        first_row_(batch.rows.size() + 1) {
+    const std::size_t alignment = group.options().row_alignment;
+    for (std::size_t slot = 0; slot < batch.rows.size(); ++slot) {
+      const std::size_t start = slot % batch.slots == 0 ? 0 : end_row_.back();
+      first_row_[slot] = start;
+      end_row_.push_back(start + (batch.rows[slot].size() + alignment - 1) / alignment * alignment);
+    }
+  }
+
+  [[nodiscard]] moe::Route route() const { return {words_.array(), tokens_}; }
+
+  void make(DataType type) const {
+    const Buffer picks(rank_.memory(), type, batch_.routing(rank_.index(), type));
+    group_.route({picks.array(), tokens_, batch_.top_k}, route(), rank_.on_stream());
+    rank_.finish();
+    check();
+  }
+
+  void check() const {
+    const moe::RouteMap map = group_.route_map(tokens_);
+    const Numbers words = download(rank_, words_.array());
+    const auto expect = [&](std::size_t offset, const Numbers& want, const char* name) {
+      expect_elements(DataType::int32, std::as_bytes(std::span(words).subspan(offset, want.size())),
+                      bytes_of(want), name);
+    };
+    Numbers counts;
+    Numbers ends;
+    for (int slot = own_slot(0); slot < own_slot(batch_.slots); ++slot) {
+      counts.push_back(static_cast<int>(batch_.rows[slot].size()));
+      ends.push_back(static_cast<int>(end_row_[slot]));
+    }
+    expect(map.loads, {batch_.totals.begin(), batch_.totals.end()}, "loads");
+    expect(map.replicas, batch_.plan.replicas, "replicas");
+    expect(map.counts, counts, "counts");
+    expect(map.ends, ends, "ends");
+    expect(map.experts, batch_.picks[rank_.index()], "experts");
+    expect(map.physical, batch_.physical[rank_.index()], "physical");
+  }
+
+  void dispatch(const Traffic& traffic) const {
+    const auto [type, width, scales, in_window, shift, weighs] = traffic;
+    const int own = rank_.index();
+    const auto token = [&](int source, std::size_t pick, std::size_t column) {
+      return encode(traffic.type, noise(source, pick / batch_.top_k, column));
+    };
+    const Buffer x(rank_.memory(), type,
+                   tabulate(type, tokens_ * width,
+                            [&](std::size_t i) {
+                              return token(own, i / traffic.width * batch_.top_k,
+                                           i % traffic.width);
+                            }),
+                   shift);
+    const Buffer x_scales = floats(rank_.memory(), tokens_ * scales, [&](std::size_t i) {
+      return scale_of(own, i / traffic.scales, i % traffic.scales);
+    });
+    const Buffer weights = own_weights();
+    const Buffer out(expert_side(traffic), type, capacity() * width, shift);
+    const Buffer out_scales(expert_side(traffic), DataType::float32, capacity() * scales);
+    group_.dispatch(route(), {x.array(), width, x_scales.array(), scales},
+                    {out.array(), width, out_scales.array(), scales},
+                    weighs ? std::optional(weights.array()) : std::nullopt, rank_.on_stream());
+    rank_.finish();
+    out.expect(received(type, width,
+                        [&](Batch::Origin from, std::size_t column) {
+                          const Bits bits = token(from.rank, from.pick, column);
+                          if (!traffic.weighs_dispatch) return bits;
+                          return encode(traffic.type,
+                                        static_cast<float>(decode(traffic.type, bits)) *
+                                            weight_of(from.rank, from.pick));
+                        }),
+               "the rows");
+    out_scales.expect(received(DataType::float32, scales,
+                               [&](Batch::Origin from, std::size_t column) {
+                                 return encode(
+                                     DataType::float32,
+                                     scale_of(from.rank, from.pick / batch_.top_k, column));
+                               }),
+                      "the scales");
+  }
+
+  void combine(const Traffic& traffic) const {
+    const DataType type = traffic.type;
+    const std::size_t width = traffic.width;
+    const std::size_t scales = traffic.scales;
+    const int own = rank_.index();
+    const auto result = [&](Batch::Origin from, std::size_t column) {
+      return encode(type, noise(from.rank + 100, from.pick, column));
+    };
+    const Buffer rows(expert_side(traffic), type, received(type, width, result), traffic.shift);
+    const Buffer row_scales(
+        expert_side(traffic), DataType::float32,
+        received(DataType::float32, scales, [&](Batch::Origin from, std::size_t column) {
+          return encode(DataType::float32, scale_of(from.rank, from.pick, column));
+        }));
+    const Buffer weights = own_weights();
+    const DataType sum_type = scales == 0 ? type : DataType::bfloat16;
+    const Numbers& picks = batch_.picks[own];
+    const Buffer out(rank_.memory(), sum_type, tokens_ * width, traffic.shift);
+    const Buffer picked(rank_.memory(), type, picks.size() * width, traffic.shift);
+    group_.combine(route(), {rows.array(), width, row_scales.array(), scales}, weights.array(),
+                   out.array(), scales == 0 ? std::optional(picked.array()) : std::nullopt,
+                   rank_.on_stream());
+    rank_.finish();
+    out.expect(tabulate(sum_type, tokens_ * width,
+                        [&](std::size_t i) {
+                          // Volatile, so that no product is fused with its sum.
+                          volatile float sum = 0;
+                          for (int k = 0; k < batch_.top_k; ++k) {
+                            const std::size_t pick = i / width * batch_.top_k + k;
+                            if (picks[pick] < 0) continue;
+                            volatile float term =
+                                static_cast<float>(decode(type, result({own, pick}, i % width)));
+                            if (scales != 0)
+                              term = term * scale_of(own, pick, i % width / (width / scales));
+                            term = term * weight_of(own, pick);
+                            sum = sum + term;
+                          }
+                          return encode(sum_type, sum);
+                        }),
+               "the sums");
+    if (scales != 0) return;
+    picked.expect(tabulate(type, picks.size() * width,
+                           [&](std::size_t i) {
+                             return picks[i / width] < 0 ? 0 : result({own, i / width}, i % width);
+                           }),
+                  "picked");
+  }
+
+  /// Weights out to the replicas, and gradients back.
+  void round_trip(std::size_t count, std::size_t shift) const {
+    const moe::Layout& layout = batch_.layout;
+    const int own = rank_.index();
+    std::vector<int> local;
+    const std::vector<int> masters = layout.master_ranks();
+    for (int expert = 0; expert < layout.experts; ++expert) {
+      if (masters[expert] == own) local.push_back(expert);
+    }
+    const auto held = [&](int rank, std::size_t slot) {
+      return batch_.plan.replicas[std::size_t{1} * rank * layout.spare_slots + slot];
+    };
+    const auto weight = [](int expert, std::size_t i) { return (i * 31 + expert) % 251; };
+    const Buffer weights(
+        rank_.memory(), DataType::bits8,
+        tabulate(DataType::bits8, local.size() * count,
+                 [&](std::size_t i) { return weight(local[i / count], i % count); }),
+        shift);
+    const Buffer spare(rank_.memory(Place::window), DataType::bits8, layout.spare_slots * count,
+                       shift * own);
+    group_.sync_weights(route(), weights.array(), spare.array(), rank_.on_stream());
+    rank_.finish();
+    spare.expect(tabulate(DataType::bits8, spare.array().count,
+                          [&](std::size_t i) {
+                            const int expert = held(own, i / count);
+                            return expert < 0 ? static_cast<Bits>(junk) : weight(expert, i % count);
+                          }),
+                 "the spare slots");
+
+    const Buffer partial = floats(
+        rank_.memory(Place::window), layout.spare_slots * count,
+        [&](std::size_t i) { return noise(own, held(own, i / count), i % count); }, shift);
+    const Buffer total = floats(rank_.memory(), local.size() * count, [&](std::size_t i) {
+      return noise(own, local[i / count], i % count);
+    });
+    group_.reduce_gradients(route(), partial.array(), total.array(), rank_.on_stream());
+    rank_.finish();
+    total.expect(
+        tabulate(DataType::float32, total.array().count,
+                 [&](std::size_t i) {
+                   const int expert = local[i / count];
+                   float sum = 0;
+                   for (int rank = 0; rank < layout.ranks; ++rank) {
+                     if (rank != own && batch_.plan.quota[expert * layout.ranks + rank] != 0)
+                       sum += noise(rank, expert, i % count);
+                   }
+                   return encode(DataType::float32, sum + noise(own, expert, i % count));
+                 }),
+        "the gradients");
+  }
+
+ private:
+  [[nodiscard]] int own_slot(int slot) const { return rank_.index() * batch_.slots + slot; }
+  [[nodiscard]] std::size_t capacity() const { return *group_.options().capacity; }
+  [[nodiscard]] Arena& expert_side(const Traffic& traffic) const {
+    return rank_.memory((traffic.in_window >> rank_.index() & 1) != 0 ? Place::window
+                                                                      : Place::ordinary);
+  }
+
+  static Buffer floats(Arena& arena, std::size_t count,
+                       const std::function<float(std::size_t)>& value, std::size_t shift = 0) {
+    return {arena, DataType::float32,
+            tabulate(DataType::float32, count,
+                     [&](std::size_t i) { return encode(DataType::float32, value(i)); }),
+            shift};
+  }
+  [[nodiscard]] Buffer own_weights() const {
+    return floats(rank_.memory(), tokens_ * batch_.top_k,
+                  [&](std::size_t pick) { return weight_of(rank_.index(), pick); });
+  }
+
+  /// This rank's whole buffer: rows, zeros as padding, and junk after the last slot.
+  [[nodiscard]] Bytes received(
+      DataType type, std::size_t width,
+      const std::function<Bits(Batch::Origin, std::size_t)>& element) const {
+    const std::size_t row_bytes = width * size_of(type);
+    Bytes all(end_row_[own_slot(batch_.slots - 1)] * row_bytes);
+    for (int slot = own_slot(0); slot < own_slot(batch_.slots); ++slot) {
+      const Bytes rows = tabulate(type, batch_.rows[slot].size() * width, [&](std::size_t i) {
+        return element(batch_.rows[slot][i / width], i % width);
+      });
+      std::ranges::copy(rows, all.data() + first_row_[slot] * row_bytes);
+    }
+    all.resize(capacity() * row_bytes, junk);
+    return all;
+  }
+
+  Rank& rank_;
+  const moe::Group& group_;
+  const Batch& batch_;
+  std::size_t tokens_;
+  Buffer words_;
+  /// By physical expert.
+  std::vector<std::size_t> first_row_;
+  std::vector<std::size_t> end_row_;
+};
+
+KINGPOST_TEST(MoeGroup, RoutesFollowThePlan, on::fast) {
+  for (const int ranks : {1, 3, 8}) {
+    run(backend, ranks, [&](Rank& rank) {
+      moe::Layout scattered = {37, ranks, 3};
+      for (int expert = 0; expert < 37; ++expert)
+        scattered.masters.push_back(expert * expert % ranks);
+      for (int each = 0; each < ranks; ++each) scattered.domains.push_back(each % 2);
+      const int most = scaled(2500, 600);
+      for (const moe::Layout& layout : {moe::Layout{1024, ranks, 2}, {64, ranks, 0}, scattered}) {
+        const moe::PlanOptions balance = {1.02, layout.experts == 37 ? 20 : 1};
+        const moe::Group group(rank.comm(), {layout, 8, std::size_t{1} * most, 0, {}, 8, balance});
+        for (const DataType type : {DataType::int32, DataType::uint8, DataType::int64}) {
+          rank.note(text(layout.experts, " experts from ", name_of(type)));
+          const Batch batch(layout, 8, {most, 0, 1, 130}, 1, rank.next_seed(), balance,
+                            type == DataType::uint8);
+          Routed(rank, group, batch).make(type);
+        }
+      }
+    });
+  }
+}
+
+KINGPOST_TEST(MoeGroup, RowsGoToTheirExpertsAndComeBackSummed, on::fast) {
+  using enum DataType;
+  for (const int ranks : {1, 2, 5}) {
+    run(backend, ranks, [&](Rank& rank) {
+      rank.open_window(16 * mebibyte);
+      for (const int alignment : {1, 8}) {
+        const moe::Layout layout = {13, ranks, alignment == 1 ? 1 : 0};
+        const moe::Group group(rank.comm(), {layout, 9, 20, 4400, {}, alignment});
+        const Batch batch(layout, 9, {20, 7, 0}, 0.7, rank.next_seed());
+        const Routed routed(rank, group, batch);
+        routed.make(int64);
+        for (const Traffic& traffic : {Traffic{bfloat16, scaled<std::size_t>(2120, 264)},
+                                       {bfloat16, 264, 0, ~0U, 0, true},
+                                       {float16, 72, 0, 0b10110, 0, true},
+                                       {float32, 260, 0, 0b01001, 0, true},
+                                       {bfloat16, 33, 0, 0b00101, 0, true},
+                                       {float16, 64, 0, 0b00010, 1},
+                                       {float32, 1, 0, 0, 1, true},
+                                       {float8_e4m3, 384, 3, 0},
+                                       {float8_e4m3, 1024, 8, 0b10101},
+                                       {float8_e4m3, 48, 16, ~0U},
+                                       {float8_e4m3, 35, 1, 0b00001, 1}}) {
+          rank.note(
+              text(name_of(traffic.type), " rows of ", traffic.width, ", aligned to ", alignment));
+          routed.dispatch(traffic);
+          routed.combine(traffic);
+        }
+      }
+    });
+  }
+}
+
+KINGPOST_TEST(MoeGroup, WeightsReachReplicasAndGradientsReturn,
+              on::cpu | on::gpu_threads | on::gpu_each_thread) {
+  for (const int ranks : {2, 7}) {
+    run(backend, ranks, [&](Rank& rank) {
+      rank.open_window(4 * mebibyte);
+      const moe::Layout layout = {17, ranks, 2};
+      const moe::Group group(rank.comm(), {layout, 1, 300});
+      // From a few replicas of several experts to one expert on every rank, which is relayed.
+      for (const double skew : {0.8, 2.0, 30.0}) {
+        const Batch batch(layout, 1, {300}, skew, rank.next_seed());
+        EXPECT_TRUE(skew < 30 || std::ranges::count(batch.plan.replicas, 0) == ranks - 1);
+        const Routed routed(rank, group, batch);
+        routed.make(DataType::int32);
+        for (const std::size_t count : {1, 200, 4099, scaled(100'000, 20'000)}) {
+          rank.note(text("experts of ", count, " elements at skew ", skew));
+          routed.round_trip(count, 0);
+          routed.round_trip(count, 1);
+        }
+      }
+    });
+  }
+}
+
+KINGPOST_TEST(MoeGroup, AGraphFollowsItsRoutingWithoutAPause, on::each_device) {
+  run(backend, 4, [](Rank& rank) {
+    constexpr std::size_t tokens = 48;
+    constexpr std::size_t width = 512;
+    const moe::Layout layout = {12, 4, 1};
+    const moe::Group group(rank.comm(), {layout, 1, tokens, width * 4});
+    const Buffer picks(rank.memory(), DataType::int32, tokens);
+    const Buffer words(rank.memory(), DataType::int32, group.route_map(tokens).count);
+    const Buffer x(rank.memory(), DataType::float32, tokens * width);
+    const Buffer rows(rank.memory(), DataType::float32, *group.options().capacity * width);
+    const Buffer wrong(rank.memory(), DataType::uint32, Bytes(4));
+    const moe::Route route = {words.array(), tokens};
+    const auto replay = rank.capture([&] {
+      group.route({picks.array(), tokens, 1}, route, rank.on_stream());
+      group.dispatch(route, {x.array(), width}, {rows.array(), width}, {}, rank.on_stream());
+      group.combine(route, {rows.array(), width}, {}, x.array(), {}, rank.on_stream());
+    });
+    for (int batch = 0; batch < 6; ++batch) {
+      picks.write(tabulate(DataType::int32, tokens, [&](std::size_t i) {
+        return i * (rank.index() + 1) % (1 + 2 * batch);
+      }));
+      for (int step = 0; step < scaled(50, 10); ++step) {
+        const auto value = static_cast<float>(step * 4 + rank.index());
+        if (step % 7 == rank.index()) rank.engine().delay(1e-4, Lane::first);
+        rank.engine().fill(x.span<float>(), value);
+        replay();
+        rank.engine().count_wrong(x.span<float>(), value, wrong.span<std::uint32_t>().data(),
+                                  Start::early);
+      }
+      rank.finish();
+    }
+    wrong.expect(Bytes(4), "wrong elements");
+  });
+}
+
+TEST(MoeGroup, TheLargestLayoutNeedsLittleBeyondItsRows) {
+  std::vector<Communicator> alone = local(1, Device::cpu());
+  const moe::Group group(alone[0], {{1024, 0, 2}, 8, 8192, 14336, 100});
+  EXPECT_LE(group.buffer_bytes(), 100 * 14336 + 16);
+  EXPECT_LT(group.overhead_bytes() + 4 * group.route_map(8192).count, 2 * mebibyte);
+}
+
+}  // namespace
+}  // namespace kingpost::test

@@ -1,0 +1,194 @@
+"""Trains a small mixture of experts on every rank, beside one rank's plain computation of it."""
+
+import math
+
+import torch
+from checks import DEVICE, ON_GPU, run_all, same
+from torch.utils.checkpoint import checkpoint
+
+import kingpost
+
+EXPERTS, TOP_K, HIDDEN, INNER, LAYERS, TOKENS = 10, 2, 32, 24, 2, 40
+
+torch.set_num_threads(1)
+comm = kingpost.init(device=str(DEVICE), timeout=20 if ON_GPU else 60)
+COUNTS = [TOKENS, 0, 17, 33][: comm.size]
+OWN = slice(sum(COUNTS[: comm.rank]), sum(COUNTS[: comm.rank + 1]))
+
+
+def draw(seed, *shape):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (values / math.sqrt(shape[-2])).to(DEVICE)
+
+
+def initial(layer):
+    """A layer's router, and all its experts' two matrices."""
+    return (
+        draw(3 * layer, HIDDEN, EXPERTS) * 4,
+        draw(3 * layer + 1, EXPERTS, HIDDEN, 2 * INNER),
+        draw(3 * layer + 2, EXPERTS, INNER, HIDDEN),
+    )
+
+
+def choose(x, router, layer):
+    """Top-k weights and indices. Each layer favours other experts."""
+    favour = torch.linspace(2, 0, EXPERTS, device=DEVICE).roll(5 * layer)
+    return (x.float() @ router + favour).softmax(-1).topk(TOP_K)
+
+
+def plain_layer(x, weights, indices, gate_up, down):
+    gate, up = torch.einsum("th,tkhi->tki", x, gate_up[indices]).chunk(2, -1)
+    results = torch.einsum("tki,tkih->tkh", torch.nn.functional.silu(gate) * up, down[indices])
+    return (results * weights[..., None]).sum(1)
+
+
+def make_group(dtype=torch.float32, **options):
+    return kingpost.moe.Group(
+        comm, experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS, dtype=dtype, **options
+    )
+
+
+def make_layer(group, layer, dtype=torch.float32):
+    own = [each[group.local_experts].to(dtype) for each in initial(layer)[1:]]
+    return kingpost.moe.Layer(group, own)
+
+
+def close(actual, expected, tolerance=2e-5):
+    scale = max(expected.abs().max().item(), 1e-3) if expected.numel() else 1
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=tolerance * scale)
+
+
+def train(*, dense=False, checkpointed=False, **options):
+    group = make_group(**options)
+    layers = [make_layer(group, layer) for layer in range(LAYERS)]
+    routers = [initial(layer)[0].requires_grad_() for layer in range(LAYERS)]
+    whole = [[each.requires_grad_() for each in initial(layer)] for layer in range(LAYERS)]
+    parameters = [*routers, *(p for each in layers for p in each.parameters())]
+    optimiser = torch.optim.SGD([*parameters, *(p for each in whole for p in each)], lr=0.02)
+
+    def model(x):
+        for index, layer in enumerate(layers):
+            weights, routing = choose(x, routers[index], index)
+            if dense:
+                weights = x.new_zeros(len(x), EXPERTS).scatter(1, routing, weights)
+                routing = weights > 0
+            x = x + layer(x, routing, weights)
+        return x
+
+    for step in range(4):
+        optimiser.zero_grad()
+        batch = (draw(100 + step, sum(COUNTS), HIDDEN) * 5).requires_grad_()
+        expected = batch
+        for index, (router, gate_up, down) in enumerate(whole):
+            expected = expected + plain_layer(
+                expected, *choose(expected, router, index), gate_up, down
+            )
+        (expected.square().sum() / len(batch)).backward()
+
+        x = batch.detach()[OWN].requires_grad_()
+        out = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+        (out.square().sum() / len(batch)).backward()
+        close(out, expected[OWN])
+        close(x.grad, batch.grad[OWN])
+        for layer, router, reference in zip(layers, routers, whole, strict=True):
+            comm.all_reduce(router.grad)
+            close(router.grad, reference[0].grad)
+            for own, all_experts in zip(layer.masters, reference[1:], strict=True):
+                close(own.grad, all_experts.grad[group.local_experts])
+            assert bool((layer.route.replicas >= 0).any()) == (group.spare_slots > 0)
+        optimiser.step()
+    comm.synchronize()
+
+
+def check_training_without_balancing():
+    train()
+
+
+def check_training_with_balancing():
+    train(spare_slots=1)
+
+
+def check_training_on_a_dense_map_with_scattered_masters():
+    masters = [3 * expert % comm.size for expert in range(EXPERTS)]
+    train(dense=True, spare_slots=2, row_alignment=8, masters=masters)
+
+
+def check_training_under_checkpointing():
+    train(checkpointed=True, spare_slots=1)
+
+
+def check_frozen_experts_still_pass_gradients_to_the_weights():
+    group = make_group(spare_slots=1)
+    layer = make_layer(group, 0).requires_grad_(False)
+    x = draw(comm.rank, 2, 7, HIDDEN)
+    weights, routing = choose(x, initial(0)[0], 0)
+    ours, theirs = weights.clone().requires_grad_(), weights.clone().requires_grad_()
+    layer(x, routing, ours).sum().backward()
+    flat = (each.flatten(0, 1) for each in (x, theirs, routing))
+    plain_layer(*flat, *initial(0)[1:]).sum().backward()
+    close(ours.grad, theirs.grad)
+
+
+def bfloat16_step(layer, x, weights, routing):
+    out = layer(x, routing, weights)
+    return out, *torch.autograd.grad(out.float().square().sum(), [x, weights, *layer.masters])
+
+
+def bfloat16_inputs(seed):
+    x = (draw(seed, comm.size * TOKENS, HIDDEN) * 10).bfloat16()
+    return x, *choose(x, initial(0)[0], seed % 2)
+
+
+def check_bfloat16_is_close_and_gives_the_same_bits_again():
+    own = slice(comm.rank * TOKENS, (comm.rank + 1) * TOKENS)
+    x, weights, routing = bfloat16_inputs(7)
+    leaves = [x.float(), weights.clone(), *(each.bfloat16().float() for each in initial(0)[1:])]
+    leaves = [each.requires_grad_() for each in leaves]
+    expected = plain_layer(leaves[0], leaves[1], routing, *leaves[2:])
+    gradients = torch.autograd.grad(expected.square().sum(), leaves)
+    for alignment in (1, 16):
+        group = make_group(torch.bfloat16, spare_slots=2, row_alignment=alignment)
+        layer = make_layer(group, 0, torch.bfloat16)
+        inputs = x[own].requires_grad_(), weights[own].requires_grad_(), routing[own]
+        results = bfloat16_step(layer, *inputs)
+        parts = [own] * 3 + [group.local_experts] * 2
+        for result, whole, part in zip(results, [expected, *gradients], parts, strict=True):
+            close(result, whole[part], 0.03)
+        for first, again in zip(results, bfloat16_step(layer, *inputs), strict=True):
+            same(again, first.detach())
+
+
+def gpu_check_a_graph_replays_forward_and_backward_on_new_routings():
+    group = make_group(torch.bfloat16, spare_slots=2)
+    layer = make_layer(group, 0, torch.bfloat16)
+    x, weights, routing = (each[:TOKENS].clone() for each in bfloat16_inputs(comm.rank))
+    inputs = x.requires_grad_(), weights.requires_grad_(), routing
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        bfloat16_step(layer, *inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=side):
+            results = bfloat16_step(layer, *inputs)
+        for seed in range(3):
+            for held, fresh in zip(inputs, bfloat16_inputs(seed + 2 * comm.rank), strict=True):
+                held.detach().copy_(fresh[:TOKENS])
+            graph.replay()
+            for replayed, plain in zip(results, bfloat16_step(layer, *inputs), strict=True):
+                same(replayed, plain.detach())
+
+
+def check_a_bad_index_is_named_and_the_device_survives():
+    layer = make_layer(make_group(torch.bfloat16, spare_slots=1), 0, torch.bfloat16)
+    x, weights, routing = (each[:TOKENS] for each in bfloat16_inputs(0))
+    routing[3, 1] = 99 if comm.rank == 2 else 0
+    message = ""
+    try:
+        assert layer(x, routing, weights).isnan().all()
+        comm.synchronize()
+    except kingpost.Error as error:
+        message = str(error)
+    assert "on rank 2, token 3 picks expert 99" in message, message
+    same(torch.ones(2, device=DEVICE).sum(), 2.0)
+
+
+run_all(globals())

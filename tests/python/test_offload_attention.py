@@ -1,0 +1,80 @@
+"""Decode attention over a cache in both memories."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from kingpost.offload import KVCache, attention  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+
+
+def check_against_fp64(out, queries, keys, values, lengths, scale):
+    batch, heads, _, size = keys.shape
+    grouped = queries.double().view(batch, heads, -1, size)
+    for sequence, length in enumerate(lengths):
+        own_keys, own_values = (each[sequence, :, :length].double() for each in (keys, values))
+        weights = (grouped[sequence] @ own_keys.mT * scale).softmax(-1)
+        # The weights are rounded once, and so is the result.
+        allowed = (weights @ own_values.abs()) * torch.finfo(out.dtype).eps * 1.1
+        assert ((out[sequence].view(heads, -1, size) - weights @ own_values).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("size", "group"), [(64, 1), (64, 7), (128, 4), (128, 16), (128, 19)])
+@pytest.mark.parametrize(("near", "far"), [(2500, 0), (0, 700), (1001, 1499)])
+def test_attention_matches_fp64(dtype, size, group, near, far):
+    torch.manual_seed(size + group)
+    lengths = [near + far, 0, 1, 17, 129, near, min(near + 1, near + far)]
+    keys, values = torch.randn(2, len(lengths), 3, near + far, size, device="cuda").to(dtype)
+    queries = torch.randn(len(lengths), 3 * group, size, device="cuda").to(dtype)
+    for sequence, length in enumerate(lengths):
+        keys[sequence, :, length:] = values[sequence, :, length:] = torch.nan
+    cache = KVCache(len(lengths), 3, size, gpu_tokens=near, host_tokens=far, dtype=dtype)
+    for part in (slice(None, 333), slice(333, None)):
+        cache.append(keys[:, :, part], values[:, :, part])
+    cache.lengths.copy_(torch.tensor(lengths))
+    out = attention(queries, cache)
+    check_against_fp64(out, queries, keys, values, lengths, size**-0.5)
+    assert torch.equal(out, attention(queries, cache))
+    check_against_fp64(attention(queries, cache, scale=2), queries, keys, values, lengths, 2)
+
+
+def test_a_graph_decodes_across_the_border_and_an_overflow_is_named():
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 2, 1, 8, 64, device="cuda").bfloat16()
+    queries = torch.randn(2, 2, 64, device="cuda").bfloat16()
+    cache = KVCache(2, 1, 64, gpu_tokens=3, host_tokens=3)
+    cache.append(keys[:, :, :2], values[:, :, :2])
+    cache.lengths[1] = 0
+    key, value = torch.empty(2, 2, 1, 1, 64, device="cuda").bfloat16()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.append(key, value)
+        out = attention(queries, cache)
+    for step in range(5):
+        for new, whole in (key, keys), (value, values):
+            new[:, :, 0] = whole[[0, 1], :, [step + 2, step]]
+        graph.replay()
+        if step < 4:
+            check_against_fp64(out, queries, keys, values, [step + 3, step + 1], 1 / 8)
+            cache.check()
+    assert out[0].isnan().all()
+    check_against_fp64(out[1:], queries[1:], keys[1:], values[1:], [5], 1 / 8)
+    with pytest.raises(ValueError, match="sequence 0 has 7 tokens, but the cache holds 0 to 6"):
+        cache.check()
+
+
+def test_bad_arguments_are_named():
+    cache = KVCache(2, 2, 64, gpu_tokens=1, host_tokens=1)
+    x = torch.zeros(2, 2, 3, 64, device="cuda").bfloat16()
+    for call, kind, words in [
+        (lambda: KVCache(1, 1, 96, gpu_tokens=1, host_tokens=1), ValueError, "64 or 128"),
+        (lambda: KVCache(1, 1, 64, gpu_tokens=0, host_tokens=2**45), MemoryError, "TiB of pinned"),
+        (lambda: cache.append(x, x), ValueError, "keys has 3 tokens"),
+        (lambda: cache.append(x[:, :, :1], x), ValueError, "values has the shape"),
+        (lambda: attention(x[0], cache), ValueError, "a multiple of 2"),
+        (lambda: attention(x[:, :, 0].cpu(), cache), ValueError, "queries is on cpu"),
+    ]:
+        with pytest.raises(kind, match=words):
+            call()
