@@ -52,24 +52,25 @@ class Block {
 
   /// Gives each row the base that leaves it the fewest exceptions, and returns their number.
   std::uint32_t choose_bases() {
-    constexpr int reach = 32;
     std::uint32_t exceptions = 0;
     for (int row = 0; row < strip_rows; ++row) {
+      std::array<std::uint8_t, 256> counts = {};
       int top = escape_code - 1;
-      for (const std::uint16_t weight : weights_[row]) top = std::max(top, exponent_of(weight));
-      top = std::min<int>(top, highest_base + escape_code - 1);
-      // By distance below the top. The last bin takes all that no window reaches.
-      std::array<std::uint8_t, reach + 1> counts = {};
       for (const std::uint16_t weight : weights_[row]) {
-        ++counts[std::min<unsigned>(top - exponent_of(weight), reach)];
+        ++counts[exponent_of(weight)];
+        top = std::max(top, exponent_of(weight));
       }
-      int covered = std::accumulate(counts.begin(), counts.begin() + escape_code - 1, 0);
+      // The window slides down while the weights in and below it could still beat the best.
+      int base = std::min<int>(top + 1 - escape_code, highest_base);
+      int covered = std::accumulate(&counts[base], &counts[base + escape_code], 0);
+      int left = block_columns - counts[base + escape_code];
       int most = -1;
-      for (int last = escape_code - 1; last < reach && last <= top; ++last) {
-        covered += counts[last];
-        if (covered > most) bases_[row] = static_cast<std::uint8_t>(top - last);
+      for (; left > most; --base) {
+        if (covered > most) bases_[row] = static_cast<std::uint8_t>(base);
         most = std::max(most, covered);
-        covered -= counts[last + 1 - escape_code];
+        if (base == 0) break;
+        left -= counts[base + escape_code - 1];
+        covered += counts[base - 1] - counts[base + escape_code - 1];
       }
       exceptions += block_columns - most;
     }
