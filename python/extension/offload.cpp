@@ -84,6 +84,9 @@ void bind_operands(nb::module_& module) {
       .def_rw("ring_bytes", &Tuning::ring_bytes)
       .def_rw("stage_bytes", &Tuning::stage_bytes)
       .def_rw("least_pieces", &Tuning::least_pieces)
+      .def_rw("admission_stages", &Tuning::admission_stages)
+      .def_rw("prefetch_stages", &Tuning::prefetch_stages)
+      .def_rw("pair_tokens", &Tuning::pair_tokens)
       .def_rw("portable", &Tuning::portable);
 }
 

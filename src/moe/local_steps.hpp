@@ -283,13 +283,16 @@ struct RerouteStep {
       std::uint64_t total = 0;
       std::uint64_t earlier = 0;
       std::uint64_t bits = 0;
-      read_column(
-          placement.ranks, [&](int source) { return load_of(source, expert); },
-          [&](int source, std::int64_t load) {
-            total += load;
-            earlier += source < rank ? load : 0;
-            bits |= load;
-          });
+      loads.typed([&](const auto* elements) {
+        read_column(
+            placement.ranks,
+            [&](int source) { return elements[source * placement.experts + expert]; },
+            [&](int source, std::int64_t load) {
+              total += load;
+              earlier += source < rank ? load : 0;
+              bits |= load;
+            });
+      });
       if ((bits | total) > load_limit) scratch.fault.note(expert);
       scratch.counted.total[expert] = static_cast<std::uint32_t>(total);
       scratch.counted.on_earlier_ranks[expert] = static_cast<std::uint32_t>(earlier);

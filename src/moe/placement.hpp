@@ -37,6 +37,10 @@ struct Placement {
   std::uint16_t order[expert_limit];
 
   [[nodiscard]] KINGPOST_INLINE int slots() const { return master_slots + spare_slots; }
+  /// False for a rank that does not exist.
+  [[nodiscard]] KINGPOST_INLINE bool lies_in(int rank, int domain) const {
+    return rank < ranks && (domains == 1 || domain_of[rank] == domain);
+  }
   [[nodiscard]] KINGPOST_INLINE int masters_on(int rank) const {
     return first_position[rank + 1] - first_position[rank];
   }
@@ -90,6 +94,14 @@ struct Integers {
   [[nodiscard]] KINGPOST_INLINE std::int64_t operator[](std::size_t index) const {
     return are_wide ? static_cast<const std::int64_t*>(data)[index]
                     : static_cast<const std::int32_t*>(data)[index];
+  }
+
+  /// Calls `visit(elements)` with their own type. Loads that each choose a width wait for each
+  /// other.
+  template <class Visit>
+  KINGPOST_INLINE void typed(Visit visit) const {
+    are_wide ? visit(static_cast<const std::int64_t*>(data))
+             : visit(static_cast<const std::int32_t*>(data));
   }
 };
 

@@ -25,11 +25,17 @@ struct Outcome {
   int replicas;
 };
 
+/// A Share as a trial makes it.
+struct alignas(8) Move {
+  std::uint32_t units;
+  /// The expert's position, from bit 16 the rank, and from bit 24 the free slots that it had.
+  std::uint32_t place;
+};
+
 struct TrialScratch {
   /// By position: the units that are still with the master.
   std::uint32_t left[expert_limit];
-  /// With positions for experts, and units for tokens.
-  Share shares[replica_limit];
+  Move moves[replica_limit];
   Outcome outcome;
 };
 
@@ -41,50 +47,49 @@ struct PlannerScratch {
 };
 
 KINGPOST_INLINE std::uint32_t rank_expert(std::uint32_t units, int position) {
-  return units << expert_bits | (expert_limit - 1 - position);
+  return units << expert_bits | position;
 }
 
-/// A value for each rank, spread over a warp's lanes.
+inline constexpr int all_places = (max_ranks + warp_width - 1) / warp_width;
+
+/// A value for each rank, spread over a warp's lanes in `Places` registers each.
+template <int Places>
 struct ByRank {
-  static constexpr int held = (max_ranks + warp_width - 1) / warp_width;
-  std::uint32_t at[held];
+  std::uint32_t at[Places];
 
   /// Calls `visit(i, rank)` for each of this lane's places.
   template <class Visit>
   KINGPOST_INLINE static void each(Visit visit) {
     KINGPOST_UNROLL
-    for (int i = 0; i < held; ++i) visit(i, i * warp_width + lane());
+    for (int i = 0; i < Places; ++i) visit(i, i * warp_width + lane());
   }
 
-  /// The largest `value(i)`.
+  /// The largest `value(i, rank)`.
   template <class Value>
   KINGPOST_INLINE static std::uint32_t most(Value value) {
     std::uint32_t best = 0;
-    each([&](int i, int /*rank*/) { best = larger<std::uint32_t>(best, value(i)); });
+    each([&](int i, int rank) { best = larger<std::uint32_t>(best, value(i, rank)); });
     return warp_max(best);
   }
 
-  [[nodiscard]] KINGPOST_INLINE std::uint32_t of(int rank) const {
-    std::uint32_t offered = at[0];
-    each([&](int i, int /*rank*/) { offered = i == rank / warp_width ? at[i] : offered; });
-    return from_lane(offered, rank % warp_width);
+  /// Masks keep a compiler from indexing the registers, which would move them to memory.
+  [[nodiscard]] KINGPOST_INLINE std::uint32_t of(int wanted) const {
+    std::uint32_t offered = Places == 1 ? at[0] : 0;
+    each([&](int i, int rank) { offered |= at[i] & (Places > 1 && rank == wanted ? ~0U : 0); });
+    return from_lane(offered, wanted);
   }
 };
 
-/// The rank with the highest score, and of those the lowest. A score of 0 takes no part.
+/// A score above a rank, so that the largest is the highest score, and of those the highest rank. A
+/// score of 0 takes no part.
 struct Choice {
   static constexpr int rank_bits = 7;
   /// Lifts a score above all that are loads.
   static constexpr std::uint32_t preferred = 1U << (unit_bits + 1);
   std::uint32_t key;
 
-  template <class Score>
-  KINGPOST_INLINE static Choice among(Score score) {
-    return {ByRank::most(
-        [&](int i) { return score(i) << rank_bits | (127 - (i * warp_width + lane())); })};
-  }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t score() const { return key >> rank_bits; }
-  [[nodiscard]] KINGPOST_INLINE int rank() const { return 127 - static_cast<int>(key & 127); }
+  [[nodiscard]] KINGPOST_INLINE int rank() const { return static_cast<int>(key % 128); }
 };
 
 enum class Pairing : std::uint8_t {
@@ -95,110 +100,112 @@ enum class Pairing : std::uint8_t {
   largest_first
 };
 
+template <int Places, Pairing Rule>
 class Trial {
  public:
   KINGPOST_INLINE Trial(const Placement& placement, TrialScratch& scratch, std::uint32_t target,
                         std::uint32_t least)
       : placement_(placement), scratch_(scratch), target_(target), least_(least) {}
 
-  /// For a whole warp.
-  template <Pairing Rule>
-  KINGPOST_INLINE void run(const PlannerScratch& start, const std::uint32_t* loads, int shift) {
-    for (int position = lane(); position < placement_.experts; position += warp_width) {
-      scratch_.left[position] = loads[placement_.expert_at(position)] >> shift;
-    }
-    sync_warp();
+  /// For a whole warp, once `left` is filled.
+  KINGPOST_INLINE void run(const PlannerScratch& start, int shift) {
     std::uint32_t busiest = 0;
     for (int domain = 0; domain < placement_.domains; ++domain) {
-      ByRank::each([&](int i, int rank) {
-        const bool inside = rank < placement_.ranks &&
-                            (placement_.domains == 1 || placement_.domain_of[rank] == domain);
+      Ranks::each([&](int i, int rank) {
+        const bool inside = placement_.lies_in(rank, domain);
         load_.at[i] = inside ? static_cast<std::uint32_t>(start.tokens[rank] >> shift) : 0;
         largest_.at[i] = inside ? start.largest[rank] : 0;
         free_.at[i] = inside ? placement_.spare_slots : 0;
       });
-      while (replicas_ < replica_limit && step<Rule>()) ++replicas_;
-      busiest = larger(busiest, ByRank::most([&](int i) { return load_.at[i]; }));
+      find_lightest();
+      while (replicas_ < replica_limit && step()) ++replicas_;
+      busiest = larger(busiest, Ranks::most([&](int i, int /*rank*/) { return load_.at[i]; }));
     }
     if (lane() == 0) scratch_.outcome = {busiest, replicas_};
   }
 
  private:
+  using Ranks = ByRank<Places>;
+
+  template <class Score>
+  KINGPOST_INLINE static Choice choose(Score score) {
+    return {Ranks::most([&](int i, int rank) { return (score(i) << Choice::rank_bits) + rank; })};
+  }
+
   /// What the rank in this lane's place `i` can take in one replica, and what it can give.
   [[nodiscard]] KINGPOST_INLINE std::uint32_t room(int i) const {
-    return free_.at[i] != 0 && load_.at[i] < target_ ? target_ - load_.at[i] : 0;
+    return free_.at[i] != 0 ? target_ - smaller(load_.at[i], target_) : 0;
   }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t offer(int i) const {
     return load_.at[i] > target_ ? largest_.at[i] >> expert_bits : 0;
   }
 
-  template <Pairing Rule>
+  KINGPOST_INLINE void find_lightest() {
+    if constexpr (Rule == Pairing::lightest_first)
+      lightest_ = choose([&](int i) { return room(i); });
+  }
+
+  /// A step is a chain of reductions, so what does not depend on the last is issued beside it.
   KINGPOST_INLINE bool step() {
-    Choice taker = {};
-    Choice giver = {};
-    std::uint32_t space = 0;
-    if constexpr (Rule == Pairing::lightest_first) {
-      taker = Choice::among([&](int i) { return room(i); });
-      space = taker.score();
-      const std::uint32_t wanted = larger(space, 1U);
-      giver = Choice::among(
-          [&](int i) { return offer(i) >= wanted ? Choice::preferred + load_.at[i] : offer(i); });
-    } else {
-      giver = Choice::among([&](int i) { return offer(i); });
-    }
-    const std::uint32_t giver_load = load_.of(giver.rank());
-    const std::uint32_t expert = largest_.of(giver.rank());
-    const int first = placement_.first_position[giver.rank()];
-    const int end = placement_.first_position[giver.rank() + 1];
+    Choice taker = lightest_;
+    std::uint32_t space = taker.score();
+    const std::uint32_t filling = Rule == Pairing::lightest_first ? larger(space, 1U) : ~0U;
+    const Choice giver = choose(
+        [&](int i) { return offer(i) >= filling ? Choice::preferred + load_.at[i] : offer(i); });
+    const int giver_rank = smaller(giver.rank(), max_ranks - 1);
+    const int own = placement_.first_position[giver_rank] + lane();
+    const int end = placement_.first_position[giver_rank + 1];
+    const std::uint32_t left = own < end ? scratch_.left[own] : 0;
+    const std::uint32_t expert = largest_.of(giver_rank);
     if constexpr (Rule == Pairing::largest_first) {
       constexpr std::uint32_t ceiling = 2 * Choice::preferred;
-      const std::uint32_t wanted = larger(smaller(giver_load - target_, giver.score()), least_);
-      taker = Choice::among([&](int i) { return room(i) >= wanted ? ceiling - room(i) : room(i); });
+      const std::uint32_t excess = load_.of(giver_rank) - target_;
+      const std::uint32_t wanted = larger(smaller(excess, giver.score()), least_);
+      taker = choose([&](int i) { return room(i) >= wanted ? ceiling - room(i) : room(i); });
       space = taker.score() < Choice::preferred ? taker.score() : ceiling - taker.score();
     }
     const std::uint32_t units = smaller(space, expert >> expert_bits);
     if (giver.score() == 0 || units < least_) return false;
 
-    const int position = expert_limit - 1 - static_cast<int>(expert % expert_limit);
-    // A rank that is no longer heavy never gives again.
-    const std::uint32_t next = giver_load - units > target_ ? take(first, end, position, units) : 0;
+    // A position always falls to the same lane, so the lanes need not meet.
+    const int position = static_cast<int>(expert % expert_limit);
+    const auto take = [&](int at, std::uint32_t before) {
+      if (at != position) return rank_expert(before, at);
+      scratch_.left[at] = before - units;
+      return rank_expert(before - units, at);
+    };
+    std::uint32_t largest = own < end ? take(own, left) : 0;
+    if (placement_.master_slots > warp_width) {
+      KINGPOST_NO_UNROLL
+      for (int at = own + warp_width; at < end; at += warp_width) {
+        largest = larger(largest, take(at, scratch_.left[at]));
+      }
+    }
+    largest = warp_max(largest);
+
     std::uint32_t free = 0;
-    ByRank::each([&](int i, int rank) {
-      const bool gives = rank == giver.rank();
+    Ranks::each([&](int i, int rank) {
       const bool takes = rank == taker.rank();
-      free = takes ? free_.at[i] : free;
-      load_.at[i] += takes ? units : gives ? -units : 0;
-      largest_.at[i] = gives ? next : largest_.at[i];
+      free |= takes ? free_.at[i] : 0;
+      load_.at[i] += takes ? units : rank == giver_rank ? -units : 0;
       free_.at[i] -= takes ? 1 : 0;
     });
-    if (free != 0) {
-      scratch_.shares[replicas_] = {units, static_cast<std::uint16_t>(position),
-                                    static_cast<std::uint8_t>(taker.rank()),
-                                    static_cast<std::uint8_t>(placement_.spare_slots - free)};
-    }
+    find_lightest();
+    if (free != 0)
+      scratch_.moves[replicas_] = {units, expert % expert_limit | taker.rank() << 16 | free << 24};
+    Ranks::each(
+        [&](int i, int rank) { largest_.at[i] = rank == giver_rank ? largest : largest_.at[i]; });
     return true;
-  }
-
-  /// Takes from one of a rank's experts, and returns its largest. A position always falls to the
-  /// same lane, so the lanes need not meet.
-  KINGPOST_INLINE std::uint32_t take(int first, int end, int taken, std::uint32_t units) {
-    std::uint32_t largest = 0;
-    KINGPOST_NO_UNROLL
-    for (int position = first + lane(); position < end; position += warp_width) {
-      const std::uint32_t left = scratch_.left[position] - (position == taken ? units : 0);
-      scratch_.left[position] = left;
-      largest = larger(largest, rank_expert(left, position));
-    }
-    return warp_max(largest);
   }
 
   const Placement& placement_;
   TrialScratch& scratch_;
   std::uint32_t target_;
   std::uint32_t least_;
-  ByRank load_ = {};
-  ByRank largest_ = {};
-  ByRank free_ = {};
+  Ranks load_ = {};
+  Ranks largest_ = {};
+  Ranks free_ = {};
+  Choice lightest_ = {};
   int replicas_ = 0;
 };
 
@@ -231,14 +238,14 @@ class BalancePlanner {
       const std::uint32_t gap = best.busiest - low;
       const auto target = [&](int trial) {
         if (round > 0) return low + (gap * (trial + 1) + trial_count) / (trial_count + 1);
-        return ideal + (trial < 2 ? 0 : smaller(gap, ideal / (trial == 2 ? 256 : 64)));
+        if (trial == 0 || is_thrifty(round, trial)) return ideal;
+        return ideal + smaller(gap, ideal >> (12 - 2 * trial));
       };
       on_warps(block_, trial_count, [&](int index) {
-        Trial trial(placement_, scratch_.trials[index], target(index), least);
-        if (round == 0 && index == 1) {
-          trial.run<Pairing::largest_first>(scratch_, loads_, shift_);
+        if (is_thrifty(round, index)) {
+          attempt<Pairing::largest_first>(index, target(index), least);
         } else {
-          trial.run<Pairing::lightest_first>(scratch_, loads_, shift_);
+          attempt<Pairing::lightest_first>(index, target(index), least);
         }
       });
       block_.sync();
@@ -255,10 +262,11 @@ class BalancePlanner {
         }
       }
       on_threads(block_, winner < 0 ? 0 : best.replicas, [&](int index) {
-        Share share = scratch_.trials[winner].shares[index];
-        share.quota <<= shift_;
-        share.expert = static_cast<std::uint16_t>(placement_.expert_at(share.expert));
-        shares.at[index] = share;
+        const Move move = scratch_.trials[winner].moves[index];
+        shares.at[index] = {move.units << shift_,
+                            static_cast<std::uint16_t>(placement_.expert_at(move.place & 0xffff)),
+                            static_cast<std::uint8_t>(move.place >> 16),
+                            static_cast<std::uint8_t>(placement_.spare_slots - (move.place >> 24))};
       });
       block_.sync();
     }
@@ -267,11 +275,37 @@ class BalancePlanner {
   }
 
  private:
+  using Ranks = ByRank<all_places>;
+
+  /// The slower pairing saves replicas only where there is a tolerance to spend.
+  [[nodiscard]] KINGPOST_INLINE bool is_thrifty(int round, int trial) const {
+    return round == 0 && trial == 1 && aim_.tolerance > 1U << Aim::fraction_bits;
+  }
+
+  /// For a whole warp.
+  template <Pairing Rule>
+  KINGPOST_INLINE void attempt(int index, std::uint32_t target, std::uint32_t least) const {
+    TrialScratch& own = scratch_.trials[index];
+    for (int position = lane(); position < placement_.experts; position += warp_width) {
+      own.left[position] = loads_[placement_.expert_at(position)] >> shift_;
+    }
+    sync_warp();
+    if (placement_.ranks <= warp_width) {
+      Trial<1, Rule>(placement_, own, target, least).run(scratch_, shift_);
+    } else if (placement_.ranks <= 2 * warp_width) {
+      Trial<2, Rule>(placement_, own, target, least).run(scratch_, shift_);
+    } else {
+      Trial<all_places, Rule>(placement_, own, target, least).run(scratch_, shift_);
+    }
+  }
+
   /// Sums the ranks' loads and picks the unit. Returns the busiest rank's units.
   KINGPOST_INLINE std::uint32_t weigh() {
     survey_ranks();
     const auto most_above = [&](int bits) {
-      return ByRank::most([&](int i) { return tokens_in_place(i) >> bits; });
+      return Ranks::most([&](int /*i*/, int rank) {
+        return rank < placement_.ranks ? scratch_.tokens[rank] >> bits : 0;
+      });
     };
     for (std::uint32_t excess = most_above(unit_bits); excess != 0; excess /= 2) ++shift_;
     if (shift_ != 0) {
@@ -303,23 +337,16 @@ class BalancePlanner {
     block_.sync();
   }
 
-  [[nodiscard]] KINGPOST_INLINE std::uint64_t tokens_in_place(int i) const {
-    const int rank = i * warp_width + lane();
-    return rank < placement_.ranks ? scratch_.tokens[rank] : 0;
-  }
-
   /// The heaviest domain's mean with the tolerance: no target need be lower.
   [[nodiscard]] KINGPOST_INLINE std::uint32_t ideal_target() const {
     std::uint32_t ideal = 0;
     for (int domain = 0; domain < placement_.domains; ++domain) {
       std::uint32_t units = 0;
       std::uint32_t members = 0;
-      ByRank::each([&](int i, int rank) {
-        if (rank < placement_.ranks &&
-            (placement_.domains == 1 || placement_.domain_of[rank] == domain)) {
-          units += static_cast<std::uint32_t>(tokens_in_place(i) >> shift_);
-          ++members;
-        }
+      Ranks::each([&](int /*i*/, int rank) {
+        if (!placement_.lies_in(rank, domain)) return;
+        units += static_cast<std::uint32_t>(scratch_.tokens[rank] >> shift_);
+        ++members;
       });
       units = warp_sum(units);
       members = warp_sum(members);

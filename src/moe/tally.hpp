@@ -37,30 +37,41 @@ struct Stretch {
   }
 };
 
+/// A bit for each of a word's bytes that is not zero.
+KINGPOST_INLINE std::uint32_t nonzero_bytes(std::uint64_t word) {
+  const auto of_half = [](std::uint32_t half) {
+    constexpr std::uint32_t low_bits = 0x7f7f7f7f;
+    // The top bit of each such byte, and then those four bits side by side.
+    return ((((half & low_bits) + low_bits) | half) & ~low_bits) * 0x00204081 >> 28;
+  };
+  return of_half(static_cast<std::uint32_t>(word)) | of_half(word >> 32) << 4;
+}
+
 /// Calls `visit(expert)` for each that a token has in a dense map, in ascending order.
 template <class Visit>
 KINGPOST_INLINE void read_dense_row(const std::byte* row, int experts, Visit visit) {
   constexpr int batch = 8;
-  const bool aligned = address_of(row) % 8 == 0;
+  const int whole = address_of(row) % 16 == 0 ? experts / 16 : 0;
   KINGPOST_NO_UNROLL
-  for (int first = 0; first < experts; first += 8 * batch) {
-    std::uint64_t set = 0;
+  for (int first = 0; first < whole; first += batch) {
+    WordPair pairs[batch];
     KINGPOST_UNROLL
     for (int i = 0; i < batch; ++i) {
-      const int left = experts - first - 8 * i;
-      const std::byte* const at = row + first + std::ptrdiff_t{8} * i;
-      const std::uint64_t word = left <= 0              ? 0
-                                 : left >= 8 && aligned ? load_value<std::uint64_t>(at)
-                                                        : load_bytes(at, left);
-      // The top bit of each byte that is not zero, and then those eight bits side by side.
-      constexpr std::uint64_t low_bits = 0x7f7f7f7f7f7f7f7f;
-      const std::uint64_t tops = (((word & low_bits) + low_bits) | word) & ~low_bits;
-      set |= (tops * 0x0002040810204081 >> 56) << (8 * i);
+      pairs[i] = load_value<WordPair>(row + sizeof(WordPair) * smaller(first + i, whole - 1));
     }
-    for (; set != 0; set &= set - 1) {
-      const auto low = static_cast<std::uint32_t>(set);
-      visit(first + static_cast<int>(low != 0 ? lowest_bit(low) : 32 + lowest_bit(set >> 32)));
+    KINGPOST_UNROLL
+    for (int i = 0; i < batch; i += 2) {
+      const auto bits = [&](int j) {
+        return first + j < whole ? nonzero_bytes(pairs[j].low) | nonzero_bytes(pairs[j].high) << 8
+                                 : 0;
+      };
+      for (std::uint32_t set = bits(i) | bits(i + 1) << 16; set != 0; set &= set - 1) {
+        visit(16 * (first + i) + static_cast<int>(lowest_bit(set)));
+      }
     }
+  }
+  for (int expert = 16 * whole; expert < experts; ++expert) {
+    if (row[expert] != std::byte{0}) visit(expert);
   }
 }
 
@@ -148,7 +159,11 @@ class Tally {
       }
     };
     std::int64_t given[held_picks];
-    each_round([&](int i, int pick) { given[i] = pick < end ? indices[pick] : -1; });
+    indices.typed([&]<class Index>(const Index* elements) {
+      Index loaded[held_picks];
+      each_round([&](int i, int pick) { loaded[i] = elements[smaller(pick, end - 1)]; });
+      each_round([&](int i, int pick) { given[i] = pick < end ? loaded[i] : -1; });
+    });
     std::uint16_t* const own = &scratch_.by_warp[std::ptrdiff_t{warp_of(block_)} * expert_limit];
     for (int expert = 8 * lane(); expert < experts_; expert += 8 * warp_width) {
       store_value(reinterpret_cast<std::byte*>(own + expert), WordPair{});
@@ -209,9 +224,7 @@ KINGPOST_INLINE void read_column(int rows, Load load, Take take) {
   for (int first = 0; first < rows; first += batch) {
     decltype(load(0)) values[batch] = {};
     KINGPOST_UNROLL
-    for (int i = 0; i < batch; ++i) {
-      if (first + i < rows) values[i] = load(first + i);
-    }
+    for (int i = 0; i < batch; ++i) values[i] = load(smaller(first + i, rows - 1));
     KINGPOST_UNROLL
     for (int i = 0; i < batch; ++i) {
       if (first + i < rows) take(first + i, values[i]);

@@ -20,6 +20,7 @@ KINGPOST_INLINE int lane() { return static_cast<int>(threadIdx.x) % warp_width; 
 /// Orders the lanes' accesses to memory.
 KINGPOST_INLINE void sync_warp() { __syncwarp(); }
 
+/// Lane numbers wrap round.
 KINGPOST_INLINE std::uint32_t from_lane(std::uint32_t offered, int source) {
   return __shfl_sync(~0U, offered, source);
 }

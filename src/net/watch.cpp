@@ -14,9 +14,19 @@ using namespace std::chrono_literals;
 constexpr auto mourning = 300ms;
 constexpr auto idle_tick = 250ms;
 constexpr auto busy_tick = 5ms;
+/// A pulse tells of a wait on the rank's host for a few ticks after it has ended. While probes make
+/// the rank tick, that is over in this time.
+constexpr auto wait_memory = 200ms;
 
 Clock::duration to_duration(Seconds seconds) {
   return std::chrono::duration_cast<Clock::duration>(std::min(seconds, Seconds(1e9)));
+}
+
+/// Whether a rank that has not begun the latest collective says that it waits.
+bool has_waiting_straggler(const std::vector<Pulse>& pulses) {
+  const std::uint64_t latest = std::ranges::max(pulses, {}, &Pulse::epoch).epoch;
+  return std::ranges::any_of(
+      pulses, [&](const Pulse& pulse) { return pulse.epoch < latest && !pulse.awaited.empty(); });
 }
 
 }  // namespace
@@ -42,6 +52,7 @@ void Watch::listen() {
   });
   mesh_.on(Kind::probe, [this](const Envelope& envelope, std::string_view payload) {
     mesh_.send_copy(static_cast<int>(envelope.source), Kind::pulse, {}, encode(own_pulse()));
+    mesh_.wake();
     return payload.empty();
   });
   mesh_.on(Kind::farewell, [this](const Envelope& envelope, std::string_view payload) {
@@ -248,6 +259,11 @@ void Watch::conclude(Clock::time_point now) {
   }
   const bool needs_pulses =
       suspicion.kind == ErrorKind::mismatch || suspicion.kind == ErrorKind::timeout;
+  if (suspicion.kind == ErrorKind::timeout && now - inquest_->began < wait_memory &&
+      has_waiting_straggler(pulses)) {
+    send_to_all(Kind::probe, "");
+    has_heard_all = false;
+  }
   if (now < inquest_->ends && !(needs_pulses && has_heard_all && died.empty())) return;
 
   Diagnosis diagnosis = suspicion;

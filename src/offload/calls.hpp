@@ -16,6 +16,8 @@ namespace kingpost::detail::offload {
 inline constexpr int product_warps = 7;
 inline constexpr int linear_threads = (product_warps + 1) * block_lanes;
 inline constexpr int tile_tokens = 64;
+/// So many blocks of any size are whole lines of 128 bytes, which is how the link is best read.
+inline constexpr int aligned_steps = 4;
 inline constexpr int stage_limit = 8;
 /// The ring's barriers come first in shared memory.
 inline constexpr std::uint32_t ring_offset = 2 * stage_limit * 8;
@@ -56,6 +58,8 @@ struct LinearCall {
   int tokens;
   int slices;
   bool uses_bulk;
+  int admission_stages = 0;
+  int prefetch_stages = 0;
 };
 
 /// For 8, 16, 32 or 64 tokens at once.

@@ -123,10 +123,9 @@ class PackedLane {
       for (int i = 0; i < 8; ++i) {
         const int word = 8 * half + i;
         // An exponent above its low byte is the weight, rotated left by one bit.
-        const std::uint32_t rotated = widen_bytes(lows.at[i / 2] >> i % 2 * 16) |
-                                      widen_bytes(exponents_[word / 2] >> i % 2 * 16) << 8;
+        const std::uint32_t rotated = interleave(lows.at[i / 2], exponents_[word / 2], i % 2);
         fragments.products[word / 4].at[word % 4] =
-            (rotated >> 1 & 0x7fff7fff) | (rotated << 15 & 0x80008000);
+            rotated >> 1 ^ ((rotated >> 1 ^ rotated << 15) & 0x80008000);
       }
     }
     return fragments;
@@ -136,9 +135,16 @@ class PackedLane {
   [[nodiscard]] KINGPOST_INLINE std::uint32_t byte_at(std::uint32_t offset) const {
     return static_cast<std::uint32_t>(block_[offset]);
   }
-  /// The two low bytes, each as the low byte of a half.
-  KINGPOST_INLINE static std::uint32_t widen_bytes(std::uint32_t word) {
-    return (word & 0xff) | (word & 0xff00) << 8;
+  /// The bytes of one half of `low`, each below its counterpart of `high`.
+  KINGPOST_INLINE static std::uint32_t interleave(std::uint32_t low, std::uint32_t high, int half) {
+#ifdef __CUDACC__
+    return __byte_perm(low, high, half == 0 ? 0x5140 : 0x7362);
+#else
+    const auto spread = [&](std::uint32_t word) {
+      return (word >> 16 * half & 0xff) | (word >> 16 * half & 0xff00) << 8;
+    };
+    return spread(low) | spread(high) << 8;
+#endif
   }
 
   const std::byte* block_;

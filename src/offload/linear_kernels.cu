@@ -35,6 +35,11 @@ class Walk {
   [[nodiscard]] KINGPOST_INLINE bool ends_pass() const {
     return step + side_.stage_steps >= end_step_;
   }
+  /// Whether at most so many stages of the block's work are left.
+  [[nodiscard]] KINGPOST_INLINE bool ends_within(int stages) const {
+    return pass_ + side_.blocks >= side_.groups * passes_of_group() &&
+           step + stages * side_.stage_steps >= end_step_;
+  }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t stage_offset() const {
     return ring_offset + stage * side_.stage_bytes;
   }
@@ -51,9 +56,13 @@ class Walk {
   }
 
  private:
+  [[nodiscard]] KINGPOST_INLINE int passes_of_group() const {
+    return call_.slices * ((call_.tokens + tile_tokens - 1) / tile_tokens);
+  }
+
   /// Passes that run side by side share a group, whose weights they then find in the cache.
   KINGPOST_INLINE void begin_pass() {
-    const int each = call_.slices * ((call_.tokens + tile_tokens - 1) / tile_tokens);
+    const int each = passes_of_group();
     const int group = pass_ / each;
     const int even = side_.strips.count / side_.groups;
     const int longer = side_.strips.count - even * side_.groups;
@@ -61,8 +70,9 @@ class Walk {
     strips = group >= side_.groups ? 0 : even + (group < longer ? 1 : 0);
     slice = pass_ % call_.slices;
     first_token = pass_ % each / call_.slices * tile_tokens;
-    step = slice * call_.steps / call_.slices;
-    end_step_ = (slice + 1) * call_.steps / call_.slices;
+    const int runs = (call_.steps + aligned_steps - 1) / aligned_steps;
+    step = slice * runs / call_.slices * aligned_steps;
+    end_step_ = smaller((slice + 1) * runs / call_.slices * aligned_steps, call_.steps);
   }
 
   const LinearCall& call_;
@@ -82,7 +92,9 @@ class LinearBlock {
 
   KINGPOST_INLINE void run() const {
     const int block = static_cast<int>(blockIdx.x);
-    const int warp = static_cast<int>(threadIdx.x) / block_lanes;
+    // The shuffle tells the compiler that a warp's lanes agree, which keeps its walk out of their
+    // registers.
+    const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x) / block_lanes, 0);
     if (threadIdx.x < stage_limit) {
       filled(lane()).create(block_lanes);
       emptied(lane()).create(product_warps);
@@ -110,18 +122,26 @@ class LinearBlock {
 
   /// Of a token's 16-byte pieces in a step. Neighbouring tokens swap their halves, so that a warp
   /// reads them without bank conflicts.
-  KINGPOST_INLINE static std::uint32_t piece_offset(int token, int piece) {
+  KINGPOST_INLINE static std::uint32_t piece_offset(std::uint32_t token, std::uint32_t piece) {
     return token * token_step_bytes + (piece ^ token % 2 * 4) * 16;
   }
 
   KINGPOST_INLINE void fetch(Walk walk) const {
     // No kernel writes weights, so the ring fills while the stream's previous kernel still runs.
-    for (Walk ahead = walk; ahead.phase == 0 && !ahead.is_done(); ahead.advance()) {
-      fetch_weights(ahead);
+    Walk ahead = walk;
+    for (; ahead.phase == 0 && !ahead.is_done(); ahead.advance()) fetch_weights(ahead);
+    if (&side_ == &call_.gpu) {
+      for (int i = 0; i < call_.prefetch_stages && !ahead.is_done(); ++i, ahead.advance()) {
+        if (lane() < ahead.strips) {
+          prefetch(side_.strips.at(ahead.first_strip + lane(), ahead.step, call_.steps),
+                   ahead.steps() * side_.strips.block_bytes);
+        }
+      }
     }
     await_previous_kernel();
-    admit_next_kernel();
     for (int issued = 0; !walk.is_done(); walk.advance(), ++issued) {
+      // Any sooner, and the next layer's first reads would not fall into the pause between the two.
+      if (walk.ends_within(call_.admission_stages)) admit_next_kernel();
       if (issued >= side_.stages) {
         emptied(walk.stage).wait(walk.phase ^ 1);
         fetch_weights(walk);
@@ -134,25 +154,31 @@ class LinearBlock {
 
   KINGPOST_INLINE void fetch_weights(const Walk& walk) const {
     const std::uint32_t bytes = walk.steps() * side_.strips.block_bytes;
-    const auto to = [&](int strip) {
-      return shared_address(memory_) + walk.stage_offset() + strip * strip_bytes();
-    };
-    const auto from = [&](int strip) {
-      return side_.strips.at(walk.first_strip + strip, walk.step, call_.steps);
+    const auto each_strip = [&](auto copy) {
+      const std::size_t pitch = static_cast<std::size_t>(call_.steps) * side_.strips.block_bytes;
+      const std::byte* from = side_.strips.at(walk.first_strip, walk.step, call_.steps);
+      std::uint32_t to = shared_address(memory_) + walk.stage_offset();
+      for (int left = walk.strips; left > 0; --left, from += pitch, to += strip_bytes())
+        copy(to, from);
     };
     if constexpr (compiled_architecture >= 900) {
       if (call_.uses_bulk) {
-        if (lane() < walk.strips) fetch_bulk(to(lane()), from(lane()), bytes, filled(walk.stage));
+        if (is_elected()) {
+          const CopyBarrier barrier = filled(walk.stage);
+          expect_bulk(barrier, walk.strips * bytes);
+          each_strip([&](std::uint32_t to, const std::byte* from) {
+            fetch_bulk(to, from, bytes, barrier);
+          });
+        }
         __syncwarp();
         return;
       }
     }
-    for (int strip = 0; strip < walk.strips; ++strip) {
-      const std::byte* const source = from(strip);
+    each_strip([&](std::uint32_t to, const std::byte* from) {
       for (std::uint32_t offset = lane() * 16; offset < bytes; offset += block_lanes * 16) {
-        fetch_vector(to(strip) + offset, source + offset);
+        fetch_vector(to + offset, from + offset);
       }
-    }
+    });
   }
 
   /// The rows of absent tokens stay as they are: their sums are never stored.
@@ -166,9 +192,16 @@ class LinearBlock {
       const int column = step * block_columns + 8 * piece;
       const int bytes = 2 * larger(smaller(call_.columns - column, 8), 0);
       const std::byte* from = first + (bytes == 0 ? 0 : 2 * column);
-      KINGPOST_UNROLL
-      for (int token = 0; token < 8 * Tiles; token += 4, from += 4 * call_.x_pitch_bytes) {
-        if (token + lane() / 8 < tokens) fetch_vector(to + token * token_step_bytes, from, bytes);
+      const auto each_token = [&](auto copy) {
+        KINGPOST_UNROLL
+        for (int token = 0; token < 8 * Tiles; token += 4, from += 4 * call_.x_pitch_bytes) {
+          if (token + lane() / 8 < tokens) copy(to + token * token_step_bytes);
+        }
+      };
+      if ((step + 1) * block_columns <= call_.columns) {
+        each_token([&](std::uint32_t place) { fetch_vector(place, from); });
+      } else {
+        each_token([&](std::uint32_t place) { fetch_vector(place, from, bytes); });
       }
     }
   }
@@ -211,16 +244,24 @@ class LinearBlock {
         constexpr bool may_be_packed = Own == 1 && std::is_same_v<Format, BFloat16>;
         a[i] = may_be_packed ? read_block(block, side_.strips, lane()) : read_plain(block, lane());
       }
+      // Products into one sum wait for each other, so several tiles take turns.
+      constexpr int batch = Tiles < 4 ? Tiles : 4;
       KINGPOST_UNROLL
-      for (int half = 0; half < 2; ++half) {
+      for (int round = 0; round < 2 * Tiles; round += batch) {
+        const int half = round / Tiles;
+        const std::byte* const own = tokens + piece_offset(lane() / 4, 4 * half + lane() % 4);
+        Quad b[batch];
         KINGPOST_UNROLL
-        for (int tile = 0; tile < Tiles; ++tile) {
-          const Quad b =
-              load_value<Quad>(tokens + piece_offset(8 * tile + lane() / 4, 4 * half + lane() % 4));
+        for (int j = 0; j < batch; ++j) {
+          b[j] = load_value<Quad>(own + (round % Tiles + j) * std::ptrdiff_t{8 * token_step_bytes});
+        }
+        KINGPOST_UNROLL
+        for (int i = 0; i < 2 * Own; ++i) {
           KINGPOST_UNROLL
-          for (int i = 0; i < 2 * Own; ++i) {
-            multiply_add<Format>(sums[i % Own][tile], a[i % Own].products[2 * half + i / Own],
-                                 b.at[i / Own * 2], b.at[i / Own * 2 + 1]);
+          for (int j = 0; j < batch; ++j) {
+            multiply_add<Format>(sums[i % Own][round % Tiles + j],
+                                 a[i % Own].products[2 * half + i / Own], b[j].at[i / Own * 2],
+                                 b[j].at[i / Own * 2 + 1]);
           }
         }
       }

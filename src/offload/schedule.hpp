@@ -18,6 +18,9 @@ struct Tuning {
   std::uint32_t stage_bytes = 24 << 10;
   /// Strips times slices, below which a layer is cut into more slices.
   int least_pieces = 750;
+  int admission_stages = 1;
+  int prefetch_stages = 0;
+  int pair_tokens = 16;
   /// Leaves the bulk copy engine unused, as on GPUs that lack one.
   bool portable = false;
 };

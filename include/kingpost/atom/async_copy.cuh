@@ -69,15 +69,29 @@ struct CopyBarrier {
 
 // For sm_90 and later.
 
-/// Starts a bulk copy of whole, aligned vectors. The barrier's phase lasts until they have landed.
+/// Makes the barrier's phase last until so many more bytes of bulk copies have landed.
+KINGPOST_INLINE void expect_bulk(CopyBarrier barrier, std::uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier.address),
+               "r"(bytes)
+               : "memory");
+}
+
+/// Starts a bulk copy of whole, aligned vectors, which the barrier must expect.
 KINGPOST_INLINE void fetch_bulk(std::uint32_t to, const std::byte* from, std::uint32_t bytes,
                                 CopyBarrier barrier) {
   asm volatile(
-      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-      "[%3];" ::"r"(to),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
       "l"(from), "r"(bytes), "r"(barrier.address)
       : "memory");
+}
+
+/// True on one lane of a whole warp. The compiler then knows that only one issues what follows.
+KINGPOST_INLINE bool is_elected() {
+  int elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.s32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 /// Orders this thread's ordinary accesses before the bulk engine's.

@@ -89,7 +89,10 @@ class BulkMechanism {
   }
 
   KINGPOST_INLINE void fetch(int row, const std::byte* source, std::uint32_t bytes) const {
-    if (drives()) fetch_bulk(tile_.row_address(row), source, bytes, barrier());
+    if (drives()) {
+      expect_bulk(barrier(), bytes);
+      fetch_bulk(tile_.row_address(row), source, bytes, barrier());
+    }
   }
 
   KINGPOST_INLINE void wait() {
