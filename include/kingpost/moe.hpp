@@ -92,10 +92,17 @@ struct Rerouting {
   int rank = 0;
 };
 
-/// Fills two int32 arrays [tokens, top_k] with each pick's logical and physical expert, or -1. Over
-/// all ranks, each instance gets exactly its quota, and its own rank's tokens first.
-void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan, Array experts,
-             Array physical, Array scratch, Array status, const LocalOptions& options = {});
+struct Rerouted {
+  /// int32 [tokens, top_k]: each pick's logical and physical expert, or -1.
+  Array experts;
+  Array physical;
+  /// The physical experts again, as a dense map of bytes [tokens, ranks * slots].
+  std::optional<Array> map = std::nullopt;
+};
+
+/// Over all ranks, each instance gets exactly its quota, and its own rank's tokens first.
+void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan,
+             const Rerouted& out, Array scratch, Array status, const LocalOptions& options = {});
 
 // Steps of all ranks together.
 

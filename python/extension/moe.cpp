@@ -95,8 +95,8 @@ void count(const MoeLayout& self, handle routing, handle top_k, handle loads, ha
 }
 
 void reroute(const MoeLayout& self, handle routing, handle top_k, handle loads, handle quota,
-             handle replicas, handle rank, handle experts, handle physical, handle scratch,
-             handle status) {
+             handle replicas, handle rank, handle experts, handle physical, handle map,
+             handle scratch, handle status) {
   LocalCall call(routing, "routing");
   ShapedArray(loads, "loads").require({self.layout.ranks, self.layout.experts}, [] {
     return "to hold every rank's counts";
@@ -104,7 +104,8 @@ void reroute(const MoeLayout& self, handle routing, handle top_k, handle loads, 
   moe::reroute(routing_of(self, call, top_k), self.layout,
                {call.input(loads, "loads"), call.input(quota, "the plan"),
                 call.input(replicas, "the plan"), to_integer<int>(rank, "rank")},
-               call.output(experts, "experts"), call.output(physical, "physical"),
+               {call.output(experts, "experts"), call.output(physical, "physical"),
+                map.is_none() ? std::nullopt : std::optional(call.output(map, "map"))},
                call.output(scratch, "scratch"), call.output(status, "status"), call.options);
 }
 
@@ -148,7 +149,7 @@ void bind_moe(nb::module_& module) {
       .def("count", &count)
       .def("reroute", &reroute, required("routing"), required("top_k"), required("loads"),
            required("quota"), required("replicas"), required("rank"), required("experts"),
-           required("physical"), required("scratch"), required("status"));
+           required("physical"), required("map"), required("scratch"), required("status"));
   module.def("check_moe_status", &check_status);
   module.def("element_bytes", [](handle dtype) { return size_of(to_element_type(dtype).type); });
 }

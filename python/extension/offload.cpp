@@ -59,9 +59,8 @@ void bind_codec(nb::module_& module) {
 void bind_operands(nb::module_& module) {
   nb::class_<Weight>(module, "OffloadWeight")
       .def("__init__", [](Weight* self, nb::handle dtype, int rows, int columns, const Strips& gpu,
-                          const Strips& host, Address arrivals) {
-        new (self) Weight{to_element_type(dtype).type, rows, columns, gpu, host,
-                          at<std::uint32_t>(arrivals)};
+                          const Strips& host) {
+        new (self) Weight{to_element_type(dtype).type, rows, columns, gpu, host};
       });
   // A part is its keys, its values and its capacity.
   using Part = std::array<Address, 3>;
@@ -84,8 +83,6 @@ void bind_operands(nb::module_& module) {
       .def_rw("ring_bytes", &Tuning::ring_bytes)
       .def_rw("stage_bytes", &Tuning::stage_bytes)
       .def_rw("least_pieces", &Tuning::least_pieces)
-      .def_rw("admission_stages", &Tuning::admission_stages)
-      .def_rw("prefetch_stages", &Tuning::prefetch_stages)
       .def_rw("pair_tokens", &Tuning::pair_tokens)
       .def_rw("portable", &Tuning::portable);
 }

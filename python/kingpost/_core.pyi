@@ -306,6 +306,7 @@ class MoeLayout:
         rank: int,
         experts: _Array,
         physical: _Array,
+        dense: _Array | None,
         scratch: _Array,
         status: _Array,
     ) -> None: ...
@@ -400,7 +401,6 @@ class OffloadWeight:
         columns: int,
         gpu: OffloadStrips,
         host: OffloadStrips,
-        arrivals: int,
     ) -> None: ...
 
 @final

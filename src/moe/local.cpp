@@ -88,8 +88,8 @@ void plan(ConstArray loads, const Layout& layout, const PlanOptions& balance, Ar
   throw_on_cpu(status, options);
 }
 
-void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan, Array experts,
-             Array physical, Array scratch, Array status, const LocalOptions& options) {
+void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan,
+             const Rerouted& out, Array scratch, Array status, const LocalOptions& options) {
   constexpr const char* call = "reroute";
   const Placement placement = check_layout(call, layout);
   const Picks picks = check_routing(call, routing, layout.experts);
@@ -99,7 +99,11 @@ void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan
     refuse(call, ": rank is ", plan.rank, ", but there are only ranks 0 to ", layout.ranks - 1);
   check_shape(call, "quota", plan.quota, {DataType::int32}, ranks * layout.experts);
   check_shape(call, "replicas", plan.replicas, {DataType::int32}, ranks * layout.spare_slots);
-  std::int32_t* const chosen = check_int32(call, "experts", experts, pick_count);
+  if (out.map) {
+    check_shape(call, "map", *out.map, {DataType::bits8, DataType::uint8},
+                routing.tokens * ranks * placement.slots());
+  }
+  std::int32_t* const chosen = check_int32(call, "experts", out.experts, pick_count);
   const RerouteStep step = {picks,
                             divide_scratch(call, scratch, picks, layout.experts),
                             check_integers(call, "loads", plan.loads, ranks * layout.experts),
@@ -107,7 +111,8 @@ void reroute(const Routing& routing, const Layout& layout, const Rerouting& plan
                             static_cast<const std::int32_t*>(plan.replicas.data),
                             plan.rank,
                             chosen,
-                            check_int32(call, "physical", physical, pick_count),
+                            check_int32(call, "physical", out.physical, pick_count),
+                            static_cast<std::byte*>(out.map.value_or(Array()).data),
                             check_status_array(call, status),
                             placement};
   const int blocks = step.tallied.blocks;

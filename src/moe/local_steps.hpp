@@ -34,17 +34,20 @@ struct FirstFault {
   [[nodiscard]] KINGPOST_INLINE int index() const { return static_cast<int>(~complement); }
 };
 
-KINGPOST_INLINE void fill(std::int32_t* words, int count, std::int32_t value, int thread,
+/// Sets every byte of `count` elements to `byte`.
+template <class Element>
+KINGPOST_INLINE void fill(Element* elements, std::size_t count, std::uint8_t byte, int thread,
                           int threads) {
-  const int head = smaller(static_cast<int>(-address_of(words) % 16 / 4), count);
-  const int vectors = (count - head) / 4;
-  const std::uint64_t pair = static_cast<std::uint32_t>(value) * std::uint64_t{0x100000001};
-  for (int i = thread; i < vectors; i += threads) {
-    store_value(reinterpret_cast<std::byte*>(words + head) + std::ptrdiff_t{16} * i,
-                WordPair{pair, pair});
+  auto* const first = reinterpret_cast<std::byte*>(elements);
+  const std::size_t bytes = count * sizeof(Element);
+  const std::size_t head = smaller<std::size_t>(-address_of(first) % 16, bytes);
+  const std::size_t body = (bytes - head) / 16 * 16;
+  const std::uint64_t word = byte * std::uint64_t{0x0101010101010101};
+  for (std::size_t offset = 16L * thread; offset < body; offset += 16L * threads) {
+    store_value(first + head + offset, WordPair{word, word});
   }
-  for (int i = thread; i < count - 4 * vectors; i += threads) {
-    words[i < head ? i : i + 4 * vectors] = value;
+  for (std::size_t edge = thread; edge < bytes - body; edge += threads) {
+    first[edge < head ? edge : edge + body] = std::byte{byte};
   }
 }
 
@@ -74,8 +77,8 @@ struct PlanStep {
       return is_load(load);
     }));
     const auto clear = [&](int thread, int threads) {
-      fill(quota, placement.experts * ranks, good ? 0 : -1, thread, threads);
-      fill(replicas, ranks * placement.spare_slots, -1, thread, threads);
+      fill(quota, 1L * placement.experts * ranks, good ? 0 : 0xff, thread, threads);
+      fill(replicas, 1L * ranks * placement.spare_slots, 0xff, thread, threads);
       if (thread == 0) *status = good ? Status{} : first_bad_load();
     };
     if (!good) return clear(block.thread(), block.threads());
@@ -193,6 +196,8 @@ struct RerouteStep {
   const std::int32_t* chosen;
   /// Holds the tally's numbers at first.
   std::int32_t* physical;
+  /// May be null.
+  std::byte* map;
   Status* status;
   Placement placement;
 
@@ -220,6 +225,12 @@ struct RerouteStep {
 
     await_previous_kernel();
     admit_next_kernel();
+    const Stretch stretch(block, picks);
+    const std::size_t tokens = stretch.end_token - stretch.first_token;
+    const std::size_t width = 1L * placement.ranks * placement.slots();
+    if (map != nullptr) {
+      fill(map + stretch.first_token * width, tokens * width, 0, block.thread(), block.threads());
+    }
     on_threads(block, placement.experts, [&](int expert) {
       const std::uint32_t own = tallied.counts[block.index() * placement.experts + expert];
       const std::int64_t claimed = load_of(rank, expert);
@@ -230,14 +241,15 @@ struct RerouteStep {
     block.sync();
     if (good) {
       assigner.assign(picks, chosen, physical, [&](int pick, const Seat* seat) {
-        physical[pick] = seat == nullptr ? -1 : seat->rank * placement.slots() + seat->slot;
+        const int index = seat == nullptr ? -1 : seat->rank * placement.slots() + seat->slot;
+        physical[pick] = index;
+        if (map != nullptr && index >= 0) map[pick / picks.top_k * width + index] = std::byte{1};
       });
     } else {
-      const Stretch own(block, picks);
-      fill(physical + std::ptrdiff_t{own.first_token} * picks.top_k,
-           (own.end_token - own.first_token) * picks.top_k, -1, block.thread(), block.threads());
+      fill(physical + 1L * stretch.first_token * picks.top_k, tokens * picks.top_k, 0xff,
+           block.thread(), block.threads());
     }
-    if (!is_last || warp_of(block) != warps_of(block) - 1) return;
+    if (!is_last || block.thread() >= warp_width) return;
     const Status found = tallied.status();
     if (lane() != 0) return;
     const bool fits = found.kind != 0 || scratch.fault.complement == 0;

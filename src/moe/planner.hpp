@@ -44,6 +44,8 @@ struct PlannerScratch {
   std::uint64_t tokens[max_ranks];
   /// Each rank's largest expert, as `rank_expert` gives it.
   std::uint32_t largest[max_ranks];
+  /// Each rank's first position, and above 16 bits the end of its positions.
+  std::uint32_t positions[max_ranks];
 };
 
 KINGPOST_INLINE std::uint32_t rank_expert(std::uint32_t units, int position) {
@@ -115,6 +117,7 @@ class Trial {
         const bool inside = placement_.lies_in(rank, domain);
         load_.at[i] = inside ? static_cast<std::uint32_t>(start.tokens[rank] >> shift) : 0;
         largest_.at[i] = inside ? start.largest[rank] : 0;
+        positions_.at[i] = inside ? start.positions[rank] : 0;
         free_.at[i] = inside ? placement_.spare_slots : 0;
       });
       find_lightest();
@@ -152,9 +155,10 @@ class Trial {
     const std::uint32_t filling = Rule == Pairing::lightest_first ? larger(space, 1U) : ~0U;
     const Choice giver = choose(
         [&](int i) { return offer(i) >= filling ? Choice::preferred + load_.at[i] : offer(i); });
-    const int giver_rank = smaller(giver.rank(), max_ranks - 1);
-    const int own = placement_.first_position[giver_rank] + lane();
-    const int end = placement_.first_position[giver_rank + 1];
+    const int giver_rank = giver.rank();
+    const std::uint32_t positions = positions_.of(giver_rank);
+    const int own = static_cast<int>(positions & 0xffff) + lane();
+    const int end = static_cast<int>(positions >> 16);
     const std::uint32_t left = own < end ? scratch_.left[own] : 0;
     const std::uint32_t expert = largest_.of(giver_rank);
     if constexpr (Rule == Pairing::largest_first) {
@@ -170,11 +174,11 @@ class Trial {
     // A position always falls to the same lane, so the lanes need not meet.
     const int position = static_cast<int>(expert % expert_limit);
     const auto take = [&](int at, std::uint32_t before) {
-      if (at != position) return rank_expert(before, at);
-      scratch_.left[at] = before - units;
-      return rank_expert(before - units, at);
+      const std::uint32_t after = before - (at == position ? units : 0);
+      if (at < end) scratch_.left[at] = after;
+      return at < end ? rank_expert(after, at) : 0;
     };
-    std::uint32_t largest = own < end ? take(own, left) : 0;
+    std::uint32_t largest = take(own, left);
     if (placement_.master_slots > warp_width) {
       KINGPOST_NO_UNROLL
       for (int at = own + warp_width; at < end; at += warp_width) {
@@ -204,6 +208,7 @@ class Trial {
   std::uint32_t least_;
   Ranks load_ = {};
   Ranks largest_ = {};
+  Ranks positions_ = {};
   Ranks free_ = {};
   Choice lightest_ = {};
   int replicas_ = 0;
@@ -333,6 +338,8 @@ class BalancePlanner {
       if (lane() != 0) return;
       scratch_.tokens[rank] = tokens;
       scratch_.largest[rank] = largest;
+      scratch_.positions[rank] =
+          placement_.first_position[rank + 1] << 16 | placement_.first_position[rank];
     });
     block_.sync();
   }

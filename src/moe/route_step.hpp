@@ -172,7 +172,7 @@ struct RouteStep {
       const int replica = instance_in(index / placement.spare_slots, index % placement.spare_slots);
       route.replicas[index] = replica < 0 ? -1 : found.replicas[replica].expert;
     });
-    if (warp_of(block) != warps_of(block) - 1) return;
+    if (block.thread() < block.threads() - warp_width) return;
     const int rank = round.rank();
     std::uint32_t rows = 0;
     scan(

@@ -148,7 +148,8 @@ class Tally {
   KINGPOST_INLINE void number_tile(Integers indices, int first, int end, std::uint32_t* counts,
                                    std::int32_t* chosen, std::int32_t* numbers) const {
     constexpr int run_picks = warp_width * held_picks;
-    const int run = first + warp_of(block_) * run_picks;
+    const int own_warp = warp_of(block_);
+    const int run = first + own_warp * run_picks;
     const int rounds = smaller((end - run + warp_width - 1) / warp_width, held_picks);
     const int warps = smaller((end - first + run_picks - 1) / run_picks, warps_of(block_));
     const auto each_round = [&](auto visit) {
@@ -164,7 +165,7 @@ class Tally {
       each_round([&](int i, int pick) { loaded[i] = elements[smaller(pick, end - 1)]; });
       each_round([&](int i, int pick) { given[i] = pick < end ? loaded[i] : -1; });
     });
-    std::uint16_t* const own = &scratch_.by_warp[std::ptrdiff_t{warp_of(block_)} * expert_limit];
+    std::uint16_t* const own = &scratch_.by_warp[std::ptrdiff_t{own_warp} * expert_limit];
     for (int expert = 8 * lane(); expert < experts_; expert += 8 * warp_width) {
       store_value(reinterpret_cast<std::byte*>(own + expert), WordPair{});
     }

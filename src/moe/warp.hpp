@@ -82,9 +82,12 @@ inline std::uint32_t add(std::uint32_t* count, std::uint32_t more) {
 }  // namespace cpu_warp
 #endif
 
+/// For a whole warp.
 template <class Team>
 KINGPOST_INLINE int warp_of(const Team& team) {
-  return team.thread() / warp_width;
+  // Asking a lane tells a GPU's compiler that all agree, so that it does not guard against their
+  // parting.
+  return static_cast<int>(from_lane(team.thread() / warp_width, 0));
 }
 
 template <class Team>

@@ -11,10 +11,10 @@ namespace kingpost::detail::offload {
 
 // The linear layer.
 
-/// A block has so many warps that multiply, each for up to two strips, and one that fetches. With
-/// eight in all, two blocks fit on an SM at 128 registers a thread.
-inline constexpr int product_warps = 7;
-inline constexpr int linear_threads = (product_warps + 1) * block_lanes;
+/// A block has so many warps that multiply, each for up to two strips, and so many that fetch.
+inline constexpr int product_warps = 8;
+inline constexpr int fetching_warps = 4;
+inline constexpr int linear_threads = (product_warps + fetching_warps) * block_lanes;
 inline constexpr int tile_tokens = 64;
 /// So many blocks of any size are whole lines of 128 bytes, which is how the link is best read.
 inline constexpr int aligned_steps = 4;
@@ -49,21 +49,23 @@ struct LinearCall {
   std::size_t x_pitch_bytes;
   const std::uint16_t* bias;
   std::uint16_t* out;
-  /// With several slices: [slice][strip][8 tokens][lane] sums, and a zero for each strip.
+  /// With several slices: float [slice][token][rows in whole strips].
   std::byte* partials;
-  std::uint32_t* arrivals;
   int rows;
   int columns;
   int steps;
   int tokens;
   int slices;
   bool uses_bulk;
-  int admission_stages = 0;
-  int prefetch_stages = 0;
 };
 
 /// For 8, 16, 32 or 64 tokens at once.
 const void* linear_kernel(DataType type, int tokens);
+
+/// Adds the slices. A thread has two rows of so many tokens.
+inline constexpr int join_tokens = 4;
+inline constexpr int join_threads = 256;
+const void* join_kernel(DataType type);
 
 /// A warp for each index and step.
 struct LookupCall {

@@ -45,10 +45,10 @@ struct Fragments {
   Quad products[4];
 };
 
-// A sum may take its columns in any order. This one lets a lane read eight neighbouring elements of
-// a token at once, for two products.
+// A product may take its rows and columns in any order. This one lets a lane read eight
+// neighbouring elements of a token at once, for two products, and store two neighbouring outputs.
 KINGPOST_ANYWHERE constexpr int row_of(int lane, int weight) {
-  return lane / 4 + weight / 2 % 2 * 8;
+  return lane / 4 * 2 + weight / 2 % 2;
 }
 KINGPOST_ANYWHERE constexpr int column_of(int lane, int weight) {
   return weight / 16 * 32 + lane % 4 * 8 + weight / 4 % 4 * 2 + weight % 2;
@@ -73,8 +73,8 @@ class PackedLane {
     for (int i = 0; i < 3; ++i) {
       planes[i] = load_value<std::uint32_t>(block + codes_offset + (i * block_lanes + lane) * 4L);
     }
-    const std::uint32_t bases = byte_at(bases_offset + lane / 4) * 0x0101 +
-                                byte_at(bases_offset + lane / 4 + 8) * 0x01010000;
+    const std::uint32_t bases = byte_at(bases_offset + row_of(lane, 0)) * 0x0101 +
+                                byte_at(bases_offset + row_of(lane, 2)) * 0x01010000;
     KINGPOST_UNROLL
     for (int q = 0; q < 8; ++q) {
       // Each byte of a plane has two codes. Its top bits make up those of the last two words.

@@ -1,9 +1,10 @@
 // out = x W^T + bias, with some strips of W in GPU memory and the rest in pinned host memory.
 //
 // A few blocks serve the host's strips and all others the GPU's, so neither stream waits for the
-// other. In each block one warp fills a ring in shared memory, whose size bounds the reads in
-// flight, and the others multiply. A sum runs over a slice of the columns in ascending order, and
-// then over the slices. So neither a strip's memory nor its packing changes a bit.
+// other. In each block some warps fill a ring in shared memory, whose size bounds the reads in
+// flight, and the others multiply. A sum runs over a slice of the columns in ascending order, and a
+// second kernel adds the slices in theirs. So neither a strip's memory nor its packing changes a
+// bit.
 #include "kingpost/atom/async_copy.cuh"
 #include "offload/calls.hpp"
 #include "offload/tensor_core.cuh"
@@ -35,11 +36,6 @@ class Walk {
   [[nodiscard]] KINGPOST_INLINE bool ends_pass() const {
     return step + side_.stage_steps >= end_step_;
   }
-  /// Whether at most so many stages of the block's work are left.
-  [[nodiscard]] KINGPOST_INLINE bool ends_within(int stages) const {
-    return pass_ + side_.blocks >= side_.groups * passes_of_group() &&
-           step + stages * side_.stage_steps >= end_step_;
-  }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t stage_offset() const {
     return ring_offset + stage * side_.stage_bytes;
   }
@@ -56,13 +52,9 @@ class Walk {
   }
 
  private:
-  [[nodiscard]] KINGPOST_INLINE int passes_of_group() const {
-    return call_.slices * ((call_.tokens + tile_tokens - 1) / tile_tokens);
-  }
-
   /// Passes that run side by side share a group, whose weights they then find in the cache.
   KINGPOST_INLINE void begin_pass() {
-    const int each = passes_of_group();
+    const int each = call_.slices * ((call_.tokens + tile_tokens - 1) / tile_tokens);
     const int group = pass_ / each;
     const int even = side_.strips.count / side_.groups;
     const int longer = side_.strips.count - even * side_.groups;
@@ -81,6 +73,42 @@ class Walk {
   int end_step_ = 0;
 };
 
+/// The outputs of an even row and the next, for any token.
+template <class Format>
+class RowPair {
+ public:
+  KINGPOST_INLINE RowPair(const LinearCall& call, int row) : call_(call), row_(row) {}
+
+  KINGPOST_INLINE void load_bias() {
+    if (call_.bias == nullptr) return;
+    bias_ = {Format::widen(call_.bias[smaller(row_, call_.rows - 1)]),
+             Format::widen(call_.bias[smaller(row_ + 1, call_.rows - 1)])};
+  }
+
+  [[nodiscard]] KINGPOST_INLINE float2& partial(int slice, int token) const {
+    const std::size_t pairs = (call_.rows + strip_rows - 1) / strip_rows * (strip_rows / 2L);
+    return reinterpret_cast<float2*>(
+        call_.partials)[(slice * call_.tokens + token) * pairs + row_ / 2];
+  }
+
+  KINGPOST_INLINE void store(int token, float2 sums) const {
+    const std::uint32_t pair = Format::narrow_pair(sums.x + bias_.x, sums.y + bias_.y);
+    std::uint16_t* const to = call_.out + static_cast<std::size_t>(token) * call_.rows + row_;
+    if (row_ >= call_.rows) return;
+    if (call_.rows % 2 == 0) {
+      *reinterpret_cast<std::uint32_t*>(to) = pair;
+    } else {
+      to[0] = static_cast<std::uint16_t>(pair);
+      if (row_ + 1 < call_.rows) to[1] = static_cast<std::uint16_t>(pair >> 16);
+    }
+  }
+
+ private:
+  const LinearCall& call_;
+  int row_;
+  float2 bias_ = {};
+};
+
 /// A block's view of its work. It takes 8 * `Tiles` tokens at once.
 template <class Format, int Tiles>
 class LinearBlock {
@@ -96,20 +124,20 @@ class LinearBlock {
     // registers.
     const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x) / block_lanes, 0);
     if (threadIdx.x < stage_limit) {
-      filled(lane()).create(block_lanes);
+      filled(lane()).create(fetching_warps * block_lanes);
       emptied(lane()).create(product_warps);
       if constexpr (compiled_architecture >= 900) fence_before_bulk();
     }
     __syncthreads();
     const Walk walk(call_, side_, block < call_.host.blocks ? block : block - call_.host.blocks);
-    warp == product_warps ? fetch(walk) : multiply(walk, warp);
+    warp < product_warps ? multiply(walk, warp) : fetch(walk, warp - product_warps);
   }
 
  private:
   static constexpr std::uint32_t step_bytes = 8 * Tiles * token_step_bytes;
   using WarpSums = Sums[2][Tiles];
 
-  KINGPOST_INLINE static int lane() { return static_cast<int>(threadIdx.x) % block_lanes; }
+  KINGPOST_INLINE static int lane() { return static_cast<int>(threadIdx.x % block_lanes); }
   [[nodiscard]] KINGPOST_INLINE CopyBarrier filled(int stage) const {
     return {shared_address(memory_) + 8 * stage};
   }
@@ -126,48 +154,39 @@ class LinearBlock {
     return token * token_step_bytes + (piece ^ token % 2 * 4) * 16;
   }
 
-  KINGPOST_INLINE void fetch(Walk walk) const {
+  KINGPOST_INLINE void fetch(Walk walk, int warp) const {
     // No kernel writes weights, so the ring fills while the stream's previous kernel still runs.
-    Walk ahead = walk;
-    for (; ahead.phase == 0 && !ahead.is_done(); ahead.advance()) fetch_weights(ahead);
-    if (&side_ == &call_.gpu) {
-      for (int i = 0; i < call_.prefetch_stages && !ahead.is_done(); ++i, ahead.advance()) {
-        if (lane() < ahead.strips) {
-          prefetch(side_.strips.at(ahead.first_strip + lane(), ahead.step, call_.steps),
-                   ahead.steps() * side_.strips.block_bytes);
-        }
-      }
+    for (Walk ahead = walk; ahead.phase == 0 && !ahead.is_done(); ahead.advance()) {
+      fetch_weights(ahead, warp);
     }
     await_previous_kernel();
+    admit_next_kernel();
     for (int issued = 0; !walk.is_done(); walk.advance(), ++issued) {
-      // Any sooner, and the next layer's first reads would not fall into the pause between the two.
-      if (walk.ends_within(call_.admission_stages)) admit_next_kernel();
       if (issued >= side_.stages) {
         emptied(walk.stage).wait(walk.phase ^ 1);
-        fetch_weights(walk);
+        fetch_weights(walk, warp);
       }
-      fetch_tokens(walk);
+      fetch_tokens(walk, warp);
       filled(walk.stage).arrive_after_vectors();
     }
     await_vectors();
   }
 
-  KINGPOST_INLINE void fetch_weights(const Walk& walk) const {
+  KINGPOST_INLINE void fetch_weights(const Walk& walk, int warp) const {
     const std::uint32_t bytes = walk.steps() * side_.strips.block_bytes;
     const auto each_strip = [&](auto copy) {
-      const std::size_t pitch = static_cast<std::size_t>(call_.steps) * side_.strips.block_bytes;
-      const std::byte* from = side_.strips.at(walk.first_strip, walk.step, call_.steps);
-      std::uint32_t to = shared_address(memory_) + walk.stage_offset();
-      for (int left = walk.strips; left > 0; --left, from += pitch, to += strip_bytes())
-        copy(to, from);
+      KINGPOST_NO_UNROLL
+      for (int strip = warp; strip < walk.strips; strip += fetching_warps) {
+        copy(shared_address(memory_) + walk.stage_offset() + strip * strip_bytes(),
+             side_.strips.at(walk.first_strip + strip, walk.step, call_.steps));
+      }
     };
     if constexpr (compiled_architecture >= 900) {
       if (call_.uses_bulk) {
         if (is_elected()) {
-          const CopyBarrier barrier = filled(walk.stage);
-          expect_bulk(barrier, walk.strips * bytes);
           each_strip([&](std::uint32_t to, const std::byte* from) {
-            fetch_bulk(to, from, bytes, barrier);
+            expect_bulk(filled(walk.stage), bytes);
+            fetch_bulk(to, from, bytes, filled(walk.stage));
           });
         }
         __syncwarp();
@@ -175,6 +194,7 @@ class LinearBlock {
       }
     }
     each_strip([&](std::uint32_t to, const std::byte* from) {
+#pragma unroll 4
       for (std::uint32_t offset = lane() * 16; offset < bytes; offset += block_lanes * 16) {
         fetch_vector(to + offset, from + offset);
       }
@@ -182,26 +202,21 @@ class LinearBlock {
   }
 
   /// The rows of absent tokens stay as they are: their sums are never stored.
-  KINGPOST_INLINE void fetch_tokens(const Walk& walk) const {
-    const int tokens = smaller(call_.tokens - walk.first_token, 8 * Tiles);
-    const int piece = lane() % 8;
-    const std::byte* const first = call_.x + (walk.first_token + lane() / 8) * call_.x_pitch_bytes;
+  KINGPOST_INLINE void fetch_tokens(const Walk& walk, int warp) const {
+    constexpr int at_once = fetching_warps * block_lanes / 8;
+    const int first = 4 * warp + lane() / 8;
+    const int tokens = smaller(call_.tokens - walk.first_token, 8 * Tiles) - first;
+    const std::byte* const row = call_.x + (walk.first_token + first) * call_.x_pitch_bytes;
     std::uint32_t to = shared_address(memory_) + walk.stage_offset() + side_.tokens_offset +
-                       piece_offset(lane() / 8, piece);
+                       piece_offset(first, lane() % 8);
     for (int step = walk.step; step < walk.step + walk.steps(); ++step, to += step_bytes) {
-      const int column = step * block_columns + 8 * piece;
+      const int column = step * block_columns + lane() % 8 * 8;
       const int bytes = 2 * larger(smaller(call_.columns - column, 8), 0);
-      const std::byte* from = first + (bytes == 0 ? 0 : 2 * column);
-      const auto each_token = [&](auto copy) {
-        KINGPOST_UNROLL
-        for (int token = 0; token < 8 * Tiles; token += 4, from += 4 * call_.x_pitch_bytes) {
-          if (token + lane() / 8 < tokens) copy(to + token * token_step_bytes);
-        }
-      };
-      if ((step + 1) * block_columns <= call_.columns) {
-        each_token([&](std::uint32_t place) { fetch_vector(place, from); });
-      } else {
-        each_token([&](std::uint32_t place) { fetch_vector(place, from, bytes); });
+      const std::byte* from = row + (bytes == 0 ? 0 : 2 * column);
+      KINGPOST_UNROLL
+      for (int token = 0; token < 8 * Tiles;
+           token += at_once, from += at_once * call_.x_pitch_bytes) {
+        if (token < tokens) fetch_vector(to + token * token_step_bytes, from, bytes);
       }
     }
   }
@@ -210,8 +225,12 @@ class LinearBlock {
     const int first = side_.pairs ? 2 * warp : warp;
     const int distance = side_.pairs ? 1 : product_warps;
     await_previous_kernel();
-    while (!walk.is_done()) {
+    for (; !walk.is_done(); walk.advance()) {
       const int own = first + distance < walk.strips ? 2 : first < walk.strips ? 1 : 0;
+      const int row = (walk.first_strip + first) * strip_rows + row_of(lane(), 0);
+      RowPair<Format> rows[] = {{call_, row}, {call_, row + distance * strip_rows}};
+      rows[0].load_bias();
+      rows[1].load_bias();
       WarpSums sums = {};
       for (;; walk.advance()) {
         filled(walk.stage).wait(walk.phase);
@@ -221,11 +240,8 @@ class LinearBlock {
         if (lane() == 0) emptied(walk.stage).arrive();
         if (walk.ends_pass()) break;
       }
-      const int strip = walk.first_strip + first;
-      if (own != 0 && (call_.slices == 1 || join_slices(walk.slice, strip, distance, own, sums))) {
-        store(walk.first_token, strip, distance, own, sums);
-      }
-      walk.advance();
+      if (own >= 1) store(walk, rows[0], sums[0]);
+      if (own == 2) store(walk, rows[1], sums[1]);
     }
   }
 
@@ -270,75 +286,20 @@ class LinearBlock {
     }
   }
 
-  /// Calls `visit(i, tile)` for the sums of this warp's strips.
-  template <class Visit>
-  KINGPOST_INLINE static void each_sum(int own, Visit visit) {
-    KINGPOST_UNROLL
-    for (int i = 0; i < 2; ++i) {
+  KINGPOST_INLINE void store(const Walk& walk, const RowPair<Format>& rows,
+                             const Sums (&sums)[Tiles]) const {
+    const auto each_token = [&](auto put) {
       KINGPOST_UNROLL
-      for (int tile = 0; tile < Tiles; ++tile) {
-        if (i < own) visit(i, tile);
+      for (int i = 0; i < 2 * Tiles; ++i) {
+        const int token = walk.first_token + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        if (token < call_.tokens)
+          put(token, float2{sums[i / 2].at[i % 2], sums[i / 2].at[i % 2 + 2]});
       }
-    }
-  }
-
-  /// Leaves this slice's sums for the warp that ends the strips' last one. That warp gets true,
-  /// and the total in the order of the slices.
-  KINGPOST_INLINE bool join_slices(int slice, int strip, int distance, int own,
-                                   WarpSums& sums) const {
-    const std::size_t strips = (call_.rows + strip_rows - 1) / strip_rows;
-    const auto partial = [&](int of_slice, int i, int tile) {
-      return reinterpret_cast<float4*>(call_.partials) +
-             ((of_slice * strips + strip + i * distance) * Tiles + tile) * block_lanes + lane();
     };
-    each_sum(own, [&](int i, int tile) {
-      __stcg(partial(slice, i, tile), reinterpret<float4>(sums[i][tile]));
-    });
-    // The warp's barriers extend the first lane's release and acquire to all lanes. The count
-    // wraps to zero for the next call.
-    __syncwarp();
-    std::uint32_t arrived = 0;
-    if (lane() == 0) {
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(arrived)
-                   : "l"(call_.arrivals + strip), "r"(call_.slices - 1)
-                   : "memory");
-    }
-    __syncwarp();
-    if (__shfl_sync(~0U, arrived, 0) != call_.slices - 1U) return false;
-    each_sum(own, [&](int i, int tile) { sums[i][tile] = {}; });
-    // Slices come in even numbers.
-    constexpr int batch = Tiles <= 2 ? 2 : 1;
-#pragma unroll 2
-    for (int first = 0; first < call_.slices; first += batch) {
-      each_sum(own, [&](int i, int tile) {
-        KINGPOST_UNROLL
-        for (int each = first; each < first + batch; ++each) {
-          const auto part = reinterpret<Sums>(__ldcg(partial(each, i, tile)));
-          KINGPOST_UNROLL
-          for (int j = 0; j < 4; ++j) sums[i][tile].at[j] += part.at[j];
-        }
-      });
-    }
-    return true;
-  }
-
-  KINGPOST_INLINE void store(int first_token, int strip, int distance, int own,
-                             const WarpSums& sums) const {
-    KINGPOST_UNROLL
-    for (int part = 0; part < 4; ++part) {
-      const int row = (strip + part / 2 * distance) * strip_rows + part % 2 * 8 + lane() / 4;
-      if (part / 2 >= own || row >= call_.rows) continue;
-      const float bias = call_.bias == nullptr ? 0 : Format::widen(call_.bias[row]);
-      KINGPOST_UNROLL
-      for (int tile = 0; tile < Tiles; ++tile) {
-        const float* const two = &sums[part / 2][tile].at[part % 2 * 2];
-        const std::uint32_t pair = Format::narrow_pair(two[0] + bias, two[1] + bias);
-        const int token = first_token + 8 * tile + lane() % 4 * 2;
-        std::uint16_t* const to = call_.out + static_cast<std::size_t>(token) * call_.rows + row;
-        if (token < call_.tokens) to[0] = static_cast<std::uint16_t>(pair);
-        if (token + 1 < call_.tokens) to[call_.rows] = static_cast<std::uint16_t>(pair >> 16);
-      }
+    if (call_.slices == 1) {
+      each_token([&](int token, float2 two) { rows.store(token, two); });
+    } else {
+      each_token([&](int token, float2 two) { rows.partial(walk.slice, token) = two; });
     }
   }
 
@@ -347,12 +308,41 @@ class LinearBlock {
   std::byte* memory_;
 };
 
-// Two blocks fit on an SM, so that the next layer's can begin to fetch.
 template <class Format, int Tiles>
-__global__ __launch_bounds__(linear_threads, 2) void offload_linear_kernel(
+__global__ __launch_bounds__(linear_threads, 1) void offload_linear_kernel(
     const __grid_constant__ LinearCall call) {
   extern __shared__ __align__(128) std::byte ring[];
   if constexpr (has_tensor_cores) LinearBlock<Format, Tiles>(call, ring).run();
+}
+
+template <class Format>
+__global__ __launch_bounds__(join_threads) void offload_join_kernel(
+    const __grid_constant__ LinearCall call) {
+  // The next layer's blocks take over each SM that this layer's leave, and begin to fetch.
+  admit_next_kernel();
+  await_previous_kernel();
+  if constexpr (has_tensor_cores) {
+    const int pairs = (call.rows + 1) / 2;
+    const int index = static_cast<int>(blockIdx.x * join_threads + threadIdx.x);
+    const int token = index / pairs * join_tokens;
+    if (token >= call.tokens) return;
+    RowPair<Format> rows(call, index % pairs * 2);
+    rows.load_bias();
+    float2 sums[join_tokens] = {};
+    // Slices come in even numbers.
+#pragma unroll 2
+    for (int slice = 0; slice < call.slices; slice += 2) {
+      KINGPOST_UNROLL
+      for (int i = 0; i < 2 * join_tokens; ++i) {
+        const float2 part = rows.partial(slice + i % 2, smaller(token + i / 2, call.tokens - 1));
+        sums[i / 2] = {sums[i / 2].x + part.x, sums[i / 2].y + part.y};
+      }
+    }
+    KINGPOST_UNROLL
+    for (int i = 0; i < join_tokens; ++i) {
+      if (token + i < call.tokens) rows.store(token + i, sums[i]);
+    }
+  }
 }
 
 /// Rows that do not exist come out as NaN.
@@ -388,6 +378,11 @@ const void* kernel_for(int tokens) {
 
 const void* linear_kernel(DataType type, int tokens) {
   return type == DataType::bfloat16 ? kernel_for<BFloat16>(tokens) : kernel_for<Float16>(tokens);
+}
+
+const void* join_kernel(DataType type) {
+  return reinterpret_cast<const void*>(type == DataType::bfloat16 ? offload_join_kernel<BFloat16>
+                                                                  : offload_join_kernel<Float16>);
 }
 
 const void* lookup_kernel() { return reinterpret_cast<const void*>(offload_lookup_kernel); }

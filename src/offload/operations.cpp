@@ -29,7 +29,7 @@ struct LinearSpace {
         bytes(rest_offset + piece_strips * strip_bytes +
               (slices == 1 ? 0
                            : slices * strips_in(weight.rows) * strip_rows * sizeof(float) *
-                                 tokens_at_once(buffers.tokens))) {}
+                                 buffers.tokens)) {}
 
   int slices;
   std::size_t pitch_bytes;
@@ -92,7 +92,6 @@ class CudaOffloader final : public Offloader {
                        .bias = buffers.bias,
                        .out = buffers.out,
                        .partials = rest,
-                       .arrivals = weight.arrivals,
                        .rows = weight.rows,
                        .columns = weight.columns,
                        .steps = static_cast<int>(steps_in(weight.columns)),
@@ -100,6 +99,11 @@ class CudaOffloader final : public Offloader {
                        .slices = space.slices,
                        .uses_bulk = !tuning.portable};
     start(weight.type, call, overlaps(), stream);
+    if (call.slices > 1) {
+      const std::size_t threads = divide_up(call.rows, 2) * divide_up(call.tokens, join_tokens);
+      launch(join_kernel(weight.type), call, divide_up(threads, join_threads),
+             {0, join_threads, 0, overlaps()}, stream);
+    }
 
     const Strips& host = weight.host;
     for (int done = 0; space.piece_strips != 0 && done < host.count; done += space.piece_strips) {
@@ -163,7 +167,8 @@ class CudaOffloader final : public Offloader {
     schedule(call, multiprocessors_, tuning);
     const auto ring_bytes = [](const Side& side) { return side.stages * side.stage_bytes; };
     const std::size_t bytes = ring_offset + std::max(ring_bytes(call.host), ring_bytes(call.gpu));
-    const auto warp_bytes = static_cast<std::uint32_t>(divide_up(bytes, product_warps + 1));
+    const auto warp_bytes =
+        static_cast<std::uint32_t>(divide_up(bytes, linear_threads / block_lanes));
     launch(linear_kernel(type, tokens_at_once(call.tokens)), call,
            call.host.blocks + call.gpu.blocks, {0, linear_threads, warp_bytes, early}, stream);
   }

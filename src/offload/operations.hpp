@@ -17,8 +17,6 @@ struct Weight {
   /// The first strips, which are plain, and the rest.
   Strips gpu;
   Strips host;
-  /// In GPU memory: a zero for each strip. Calls on one weight must not overlap in time.
-  std::uint32_t* arrivals;
 };
 
 struct LinearBuffers {

@@ -34,8 +34,8 @@ void size_ring(Side& side, const LinearCall& call, std::uint32_t weight_bytes,
                std::uint32_t limit_bytes, std::uint32_t least_steps, const Tuning& tuning) {
   const std::uint32_t step_bytes = weight_bytes + tokens_at_once(call.tokens) * token_step_bytes;
   const std::uint32_t fitting = (tuning.ring_bytes - 2 * ring_offset) / 2 / (step_bytes + 64);
-  std::uint32_t steps =
-      std::min({tuning.stage_bytes / step_bytes, limit_bytes / 4 / weight_bytes, 8U});
+  std::uint32_t steps = std::min({std::min(tuning.stage_bytes, tuning.ring_bytes / 3) / step_bytes,
+                                  limit_bytes / 4 / weight_bytes, 8U});
   steps = std::min(std::max(steps - steps % least_steps, least_steps), std::max(fitting, 1U));
   side.stage_steps = static_cast<int>(steps);
   side.tokens_offset = static_cast<std::uint32_t>(round_up(std::size_t{steps} * weight_bytes, 128));
@@ -71,8 +71,6 @@ int slices_for(std::size_t rows, std::size_t columns, std::size_t tokens, const 
 }
 
 void schedule(LinearCall& call, int multiprocessors, const Tuning& tuning) {
-  call.admission_stages = tuning.admission_stages;
-  call.prefetch_stages = tuning.prefetch_stages;
   if (call.host.strips.count != 0) {
     const int blocks = std::clamp(multiprocessors / 4, 1, tuning.host_blocks);
     const std::uint32_t share = tuning.host_bytes_in_flight / blocks;

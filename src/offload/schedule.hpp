@@ -13,13 +13,12 @@ struct Tuning {
   int host_blocks = 16;
   /// This covers the link's latency. Four times as much cuts GPU memory's rate by a third.
   std::uint32_t host_bytes_in_flight = 512 << 10;
-  /// Half an SM's shared memory on Hopper. The GPU may allow less.
-  std::uint32_t ring_bytes = 112 << 10;
-  std::uint32_t stage_bytes = 24 << 10;
+  /// The GPU may allow less. Long stages read long runs of each strip, which GPU memory serves
+  /// best.
+  std::uint32_t ring_bytes = 220 << 10;
+  std::uint32_t stage_bytes = 72 << 10;
   /// Strips times slices, below which a layer is cut into more slices.
   int least_pieces = 750;
-  int admission_stages = 1;
-  int prefetch_stages = 0;
   int pair_tokens = 16;
   /// Leaves the bulk copy engine unused, as on GPUs that lack one.
   bool portable = false;

@@ -49,13 +49,24 @@ struct Bench {
     const Buffer loads(rank.memory(), DataType::int32, bytes_of(batch.loads));
     const Buffer experts(rank.memory(), DataType::int32, batch.picks[source].size());
     const Buffer physical(rank.memory(), DataType::int32, batch.picks[source].size());
+    const std::size_t width = std::size_t{1} * layout.ranks * batch.slots;
+    const Buffer map(rank.memory(), DataType::uint8,
+                     type == DataType::uint8 ? routing.tokens * width : 0, 1);
     moe::reroute(routing, layout, {loads.array(), quota.array(), replicas.array(), source},
-                 experts.array(), physical.array(), scratch.array(), status.array(), where());
+                 {experts.array(), physical.array(),
+                  type == DataType::uint8 ? std::optional(map.array()) : std::nullopt},
+                 scratch.array(), status.array(), where());
     check();
     const auto row = batch.loads.begin() + std::ptrdiff_t{source} * layout.experts;
     own.expect(bytes_of(Numbers(row, row + layout.experts)), "the counts");
     experts.expect(bytes_of(batch.picks[source]), "experts");
     physical.expect(bytes_of(batch.physical[source]), "physical");
+    Bytes marks(map.array().count);
+    for (std::size_t pick = 0; !marks.empty() && pick < batch.physical[source].size(); ++pick) {
+      const int column = batch.physical[source][pick];
+      if (column >= 0) marks[pick / batch.top_k * width + column] = std::byte{1};
+    }
+    map.expect(marks, "the map");
   }
 
   Rank& rank;

@@ -146,28 +146,23 @@ def reroute(
     experts, physical = empty(routing, shape, "int32"), empty(routing, shape, "int32")
     scratch = empty(routing, (layout.scratch_count(),), "int32")
     status = empty(routing, (4,), "int64")
-    layout.reroute(
-        routing, top_k, loads, plan.quota, plan.replicas, rank, experts, physical, scratch, status
-    )
-    if not is_dense(routing):
-        return Rerouted(physical, weights, status)
     width = layout.ranks * layout.slots
-    if weights is not None:
-        weights = _spread(weights[_token_column(experts), experts], physical, width)
-    return Rerouted(_spread(physical >= 0, physical, width), weights, status)
+    dense = empty(routing, (shape[0], width), routing.dtype) if is_dense(routing) else None
+    given = (routing, top_k, loads, plan.quota, plan.replicas, rank)
+    layout.reroute(*given, experts, physical, dense, scratch, status)
+    if dense is None:
+        return Rerouted(physical, weights, status)
+    return Rerouted(
+        dense, None if weights is None else _move(weights, experts, physical, width), status
+    )
 
 
-def _token_column(picks: Any) -> Any:
-    framework = framework_of(picks)
-    place = {"device": picks.device} if framework.__name__ == "torch" else {}
-    return framework.arange(picks.shape[0], **place)[:, None]
-
-
-def _spread(values: Any, columns: Any, width: int) -> Any:
-    """A dense matrix with each pick's value in its column."""
-    framework = framework_of(values)
+def _move(weights: Any, experts: Any, physical: Any, width: int) -> Any:
+    """Dense weights, from their logical columns to their physical ones."""
+    framework = framework_of(weights)
+    is_torch = framework.__name__ == "torch"
+    tokens = framework.arange(len(weights), **({"device": weights.device} if is_torch else {}))
     # Picks of no expert, whose column is -1, land in one more column.
-    wide = framework.zeros_like(empty(values, (values.shape[0], width + 1), values.dtype))
-    wide[_token_column(columns), columns] = values
-    dense = wide[:, :width]
-    return dense.contiguous() if framework.__name__ == "torch" else dense.copy()
+    wide = framework.zeros_like(empty(weights, (len(weights), width + 1), weights.dtype))
+    wide[tokens[:, None], physical] = weights[tokens[:, None], experts]
+    return wide[:, :width].contiguous() if is_torch else wide[:, :width].copy()

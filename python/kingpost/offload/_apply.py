@@ -17,7 +17,6 @@ from kingpost.offload._weight import (
     Draft,
     Weight,
     check_matrix,
-    fixed_gpu_bytes,
     realise,
     strip_bytes,
     strips_in,
@@ -192,7 +191,6 @@ def apply(
     limits = whole_number(max_tokens, "max_tokens", 1), whole_number(max_batch, "max_batch", 1)
     matrices, resident = _find_matrices(model)
     small_bytes = sum(-(-each.nbytes // 512) * 512 for each in resident)
-    small_bytes += sum(fixed_gpu_bytes(len(each.tensor)) for each in matrices)
     reserved = _reserve(model, small_bytes, gpu_bytes, *limits)
     device = resolve_device(device)
     if rates is None:

@@ -39,11 +39,6 @@ def strip_bytes(columns: int, block_bytes: int = _PLAIN_BLOCK_BYTES) -> int:
     return -(-columns // _BLOCK_COLUMNS) * block_bytes
 
 
-def fixed_gpu_bytes(rows: int) -> int:
-    """What a weight keeps on the GPU besides its strips: a counter for each."""
-    return _aligned(4 * strips_in(rows))
-
-
 class Draft:
     """A weight's split and encoding, and so its sizes, before it has memory."""
 
@@ -60,8 +55,7 @@ class Draft:
         self.spills_offset = host_strips * strip_bytes(self.columns, self.block_bytes)
         self.link_bytes = self.spills_offset + self.spills * _SPILL_BYTES
         self.host_bytes = _aligned(self.link_bytes)
-        self.counters_offset = self.gpu_strips * strip_bytes(self.columns)
-        self.gpu_bytes = self.counters_offset + fixed_gpu_bytes(self.rows)
+        self.gpu_bytes = self.gpu_strips * strip_bytes(self.columns)
 
     def _rows(self, first: int, end: int) -> Tensor:
         return self.matrix[first:end].cpu().contiguous()
@@ -84,15 +78,13 @@ class Draft:
                 rows.data_ptr(), len(rows), columns, _PLAIN_BLOCK_BYTES, 0, piece.data_ptr()
             )
             gpu[first * each :][: len(piece)] = piece
-        gpu[self.counters_offset :] = 0
 
 
 class Weight:
     """A bfloat16 or float16 matrix [rows, columns] in both memories. It holds a copy.
 
     `host_fraction` of its rows, rounded to strips of 16, lie in pinned host memory. With `pack`,
-    those of bfloat16 take 11.25 to 12 bits a weight if they can, and lose nothing. Calls on one
-    weight must not overlap in time.
+    those of bfloat16 take 11.25 to 12 bits a weight if they can, and lose nothing.
     """
 
     def __init__(
@@ -129,7 +121,6 @@ class Weight:
             draft.columns,
             self._plain_strips(gpu),
             self._host_strips,
-            gpu.data_ptr() + draft.counters_offset,
         )
 
     def _plain_strips(self, memory: Tensor) -> _core.OffloadStrips:
