@@ -9,7 +9,14 @@ import kingpost
 package = Path(kingpost.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert kingpost.built_with_cuda() == (sys.argv[1] == "cuda")
-for name in ("py.typed", "_core.pyi", "include/kingpost/kingpost.hpp", "lib/cmake/kingpost"):
+for name in (
+    "py.typed",
+    "_core.pyi",
+    "moe/_view.html",
+    "include/kingpost/moe.hpp",
+    "include/kingpost/kingpost.hpp",
+    "lib/cmake/kingpost",
+):
     assert (package / name).exists(), name
 assert f"{package}/lib/libkingpost.so" in Path("/proc/self/maps").read_text()
 

@@ -77,14 +77,7 @@ void bind_operands(nb::module_& module) {
   nb::class_<PinnedMemory>(module, "PinnedMemory").def_prop_ro("address", [](PinnedMemory& self) {
     return std::bit_cast<Address>(self.bytes.get());
   });
-  nb::class_<Tuning>(module, "OffloadTuning")
-      .def_rw("host_blocks", &Tuning::host_blocks)
-      .def_rw("host_bytes_in_flight", &Tuning::host_bytes_in_flight)
-      .def_rw("ring_bytes", &Tuning::ring_bytes)
-      .def_rw("stage_bytes", &Tuning::stage_bytes)
-      .def_rw("least_pieces", &Tuning::least_pieces)
-      .def_rw("pair_tokens", &Tuning::pair_tokens)
-      .def_rw("portable", &Tuning::portable);
+  nb::class_<Tuning>(module, "OffloadTuning").def_rw("portable", &Tuning::portable);
 }
 
 struct Owner {

@@ -421,11 +421,6 @@ class PinnedMemory:
 
 @final
 class OffloadTuning:
-    host_blocks: int
-    host_bytes_in_flight: int
-    ring_bytes: int
-    stage_bytes: int
-    least_pieces: int
     portable: bool
 
 @final

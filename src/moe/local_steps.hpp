@@ -211,10 +211,16 @@ struct RerouteStep {
 
   template <class Team>
   KINGPOST_INLINE void run(const Team& block, Scratch& scratch) const {
-    // The tally admits this kernel once all earlier ones have ended, and writes none of what this
-    // first part reads. So the two run side by side.
+    // The tally admits this kernel once all earlier ones have ended, and touches nothing that
+    // this first part does. So the two run side by side.
     const Assigner assigner(block, placement, rank, scratch.counted, scratch.assigner);
     const bool is_last = block.index() == block.count() - 1;
+    const Stretch stretch(block, picks);
+    const std::size_t tokens = stretch.end_token - stretch.first_token;
+    const std::size_t width = 1L * placement.ranks * placement.slots();
+    if (map != nullptr) {
+      fill(map + stretch.first_token * width, tokens * width, 0, block.thread(), block.threads());
+    }
     const bool good = read_plan(block, scratch);
     if (good) {
       assigner.prepare(scratch.shares, [&](int source, int expert) {
@@ -225,12 +231,6 @@ struct RerouteStep {
 
     await_previous_kernel();
     admit_next_kernel();
-    const Stretch stretch(block, picks);
-    const std::size_t tokens = stretch.end_token - stretch.first_token;
-    const std::size_t width = 1L * placement.ranks * placement.slots();
-    if (map != nullptr) {
-      fill(map + stretch.first_token * width, tokens * width, 0, block.thread(), block.threads());
-    }
     on_threads(block, placement.experts, [&](int expert) {
       const std::uint32_t own = tallied.counts[block.index() * placement.experts + expert];
       const std::int64_t claimed = load_of(rank, expert);

@@ -131,8 +131,8 @@ KINGPOST_INLINE void spread(const Team& block, const std::byte* from, std::size_
   std::uintptr_t bits = address_of(from) | bytes;
   for (int i = 0; i < count; ++i) bits |= address_of(to(i));
   with_unit(bits, [&]<class Unit>(Unit /*width*/) {
-    on_tiles<Tile<Unit, 16>>(block, bytes, [&](std::size_t offset, std::size_t left) {
-      Tile<Unit, 16> tile = {};
+    on_tiles<Tile<Unit, 8>>(block, bytes, [&](std::size_t offset, std::size_t left) {
+      Tile<Unit, 8> tile = {};
       tile.load(from + offset, left);
       KINGPOST_NO_UNROLL
       for (int i = 0; i < count; ++i) tile.store(to(i) + offset, left);

@@ -1,8 +1,8 @@
 // Weights from masters to replicas, and gradients back.
 //
-// The replicas of an expert that has many relay for it: each stands for one part of the expert
-// between the master and the others. So the master's link carries the expert once, and no rank's
-// more than twice.
+// The replicas of an expert that has several relay for it: each stands for one part of the expert
+// between the master and the others. So the master's link carries the expert once, however many
+// replicas it has.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,6 @@
 
 namespace kingpost::detail::mixture {
 
-/// From so many replicas on, the second hop costs less than it saves.
-inline constexpr int relayed_replicas = 4;
-
 struct WeightScratch {
   Addresses addresses;
   Replica copies[replica_limit];
@@ -27,7 +24,7 @@ struct Family {
   const Replica* members;
   int count;
 
-  [[nodiscard]] KINGPOST_INLINE bool is_relayed() const { return count >= relayed_replicas; }
+  [[nodiscard]] KINGPOST_INLINE bool is_relayed() const { return count > 1; }
 
   /// The member on `rank`, or -1.
   [[nodiscard]] KINGPOST_INLINE int member_on(int rank) const {
@@ -127,19 +124,21 @@ struct SyncStep {
     if (!families.meet()) return round.leave(false);
     const std::size_t bytes = arrays.expert_bytes;
 
-    // Parts go first, so that they are passed on while the masters send the rest.
-    families.each([&](Family family) {
-      for (int i = 0; family.is_relayed() && families.is_master(family) && i < family.count; ++i) {
+    const auto hand_out = [&](Family family) {
+      for (int i = 0; families.is_master(family) && i < family.count; ++i) {
         const Extent part = family.part(i, bytes);
         copy(block, families.master(family) + part.offset, part.bytes,
              families.replica(family, i) + part.offset);
       }
+    };
+
+    // What is relayed goes first, so that it is passed on while the masters send the rest.
+    families.each([&](Family family) {
+      if (family.is_relayed()) hand_out(family);
     });
     round.post(1);
     families.each([&](Family family) {
-      if (family.is_relayed() || !families.is_master(family)) return;
-      spread(block, families.master(family), bytes, family.count,
-             [&](int i) { return families.replica(family, i); });
+      if (!family.is_relayed()) hand_out(family);
     });
     if (families.relays(true) && !round.await_all(1, [](int /*peer*/) { return true; })) {
       return round.leave(false);
@@ -158,7 +157,7 @@ struct SyncStep {
   }
 };
 
-/// Replicas are summed first and the master last, so relays change no bit.
+/// Replicas are summed first and the master last, in rank order.
 struct ReduceStep {
   ExpertArrays arrays;
 
@@ -172,6 +171,15 @@ struct ReduceStep {
     if (!families.meet()) return round.leave(false);
     const std::size_t bytes = arrays.expert_bytes;
 
+    const auto collect = [&](Family family) {
+      for (int i = 0; families.is_master(family) && i < family.count; ++i) {
+        const Extent part = family.part(i, bytes);
+        std::byte* const master = families.master(family) + part.offset;
+        const std::byte* const summed = families.replica(family, i) + part.offset;
+        add_up(block, 2, part.bytes, master, [&](int term) { return term == 0 ? summed : master; });
+      }
+    };
+
     // A relay writes only the part that no other member reads.
     families.each([&](Family family) {
       const int own = family.is_relayed() ? family.member_on(round.rank()) : -1;
@@ -182,21 +190,13 @@ struct ReduceStep {
     });
     round.post(1);
     families.each([&](Family family) {
-      if (family.is_relayed() || !families.is_master(family)) return;
-      std::byte* const master = families.master(family);
-      add_up(block, family.count + 1, bytes, master,
-             [&](int i) { return i < family.count ? families.replica(family, i) : master; });
+      if (!family.is_relayed()) collect(family);
     });
     if (families.relays(false) && !round.await_all(1, [](int /*peer*/) { return true; })) {
       return round.leave(false);
     }
     families.each([&](Family family) {
-      for (int i = 0; family.is_relayed() && families.is_master(family) && i < family.count; ++i) {
-        const Extent part = family.part(i, bytes);
-        std::byte* const master = families.master(family) + part.offset;
-        const std::byte* const summed = families.replica(family, i) + part.offset;
-        add_up(block, 2, part.bytes, master, [&](int term) { return term == 0 ? summed : master; });
-      }
+      if (family.is_relayed()) collect(family);
     });
     round.post_after_loads(2);
     return round.leave(round.await_twins(2));

@@ -88,7 +88,7 @@ void schedule(LinearCall& call, int multiprocessors, const Tuning& tuning) {
     const std::uint32_t weight_bytes =
         cut(call.gpu, call, blocks, product_warps * (is_plain ? 2 : 1));
     size_ring(call.gpu, call, weight_bytes, tuning.ring_bytes, 1, tuning);
-    call.gpu.pairs = is_plain && call.tokens > tuning.pair_tokens;
+    call.gpu.pairs = is_plain && call.tokens > 16;
   }
 }
 

@@ -16,10 +16,9 @@ struct Tuning {
   /// The GPU may allow less. Long stages read long runs of each strip, which GPU memory serves
   /// best.
   std::uint32_t ring_bytes = 220 << 10;
-  std::uint32_t stage_bytes = 72 << 10;
+  std::uint32_t stage_bytes = 54 << 10;
   /// Strips times slices, below which a layer is cut into more slices.
   int least_pieces = 750;
-  int pair_tokens = 16;
   /// Leaves the bulk copy engine unused, as on GPUs that lack one.
   bool portable = false;
 };

@@ -95,13 +95,13 @@ class Layer(torch.nn.Module):
                 # A pick of no expert takes any weight: it has no row, and its gradient is zero.
                 weights = weights.gather(1, route.experts.clamp(min=0).long())
         step = _Step(self, route)
-        sent = _Scatter.apply(step, _as_matrix(x), *self.masters)
+        sent = _scatter(step, _as_matrix(x), *self.masters)
         each = 1 + len(self.masters)
         outputs = [
             self.expert(sent[part * each], ends, *sent[part * each + 1 : (part + 1) * each])
             for part, ends in enumerate(step.ends)
         ]
-        out: Tensor = _Gather.apply(step, weights, *outputs)
+        out = _gather(step, weights, *outputs)
         return out.view(*x.shape[:-1], out.shape[1])
 
     def _spare(self, index: int, master: Tensor) -> Tensor:
@@ -214,3 +214,7 @@ class _Gather(torch.autograd.Function):
         step.fill_spare_slots()
         rows = step.group.dispatch(step.route, gradient, weights=weights)
         return None, of_weights, *step.split(rows)
+
+
+_scatter: Callable[..., tuple[Tensor, ...]] = _Scatter.apply
+_gather: Callable[..., Tensor] = _Gather.apply

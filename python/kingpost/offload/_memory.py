@@ -72,8 +72,11 @@ def available_host_bytes() -> int | None:
         shared = _read_field(group / "memory.stat", "shmem")
         return int((group / "memory.max").read_text()) - used + cached - shared
 
+    def on_machine() -> int:
+        return 1024 * _read_field(Path("/proc/meminfo"), "MemAvailable:")
+
     limits = []
-    for read in (lambda: 1024 * _read_field(Path("/proc/meminfo"), "MemAvailable:"), in_container):
+    for read in (on_machine, in_container):
         try:
             limits.append(read())
         except (KeyError, OSError, ValueError):

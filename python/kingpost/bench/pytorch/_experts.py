@@ -105,7 +105,10 @@ def tokens(device: torch.device) -> Figures:
 
 
 def weights(device: torch.device) -> Figures:
-    """Experts of 7168 x 2048, beside one copy of as many bytes as the replicas have."""
+    """Experts of 7168 x 2048, beside one copy of as many bytes as the replicas have.
+
+    A case's name has the replicas, the experts that have any, and the most of those on a rank.
+    """
     if dist.get_backend() != "kingpost":
         return
     comm = kingpost.init(group=dist.group.WORLD, device=str(device), max_blocks=128, timeout=30)
@@ -119,7 +122,8 @@ def weights(device: torch.device) -> Figures:
     for name, odds in (("lognormal", skewed), ("one expert", one_hot)):
         route = group.route(torch.multinomial(odds, 8192, replacement=True)[:, None])
         held = route.replicas[route.replicas >= 0]
-        label = f"{name}, {len(held)} of {len(held.unique())}"
+        most = int((held.unique() // 8).bincount().max())
+        label = f"{name} {len(held)}/{len(held.unique())}/{most}"
         for call, dtype in (("sync", torch.bfloat16), ("reduce", torch.float32)):
             masters = torch.zeros(8, *shape, device=device, dtype=dtype)
             spare = group.spare(call, shape, dtype)
@@ -129,7 +133,7 @@ def weights(device: torch.device) -> Figures:
             yield f"{label}: {call}", time_graph(step, 5)
             pair = masters.new_zeros(2, len(held) if comm.rank == 0 else 0, *shape)
             yield (
-                f"{label}: plain copy, {call}",
+                f"{label}: copy beside {call}",
                 time_graph(functools.partial(pair[0].copy_, pair[1]), 5),
             )
     comm.close()
