@@ -177,8 +177,8 @@ ExpertArrays place_experts(const GroupState& group, GroupCall& call, Route route
            ": replicas must lie in a window of the communicator, and its GPUs need peer access");
   }
   call.set_terms(type, count * size_of(type));
-  return {group.view(call.name, route), bytes_of(masters), count * size_of(type), own,
-          group.placement.spare_slots};
+  return {group.view(call.name, route), bytes_of(masters),     count * size_of(type), own,
+          group.placement.spare_slots,  group.relayed_replicas};
 }
 
 constexpr std::initializer_list<DataType> weighted_types = {DataType::bfloat16, DataType::float16,

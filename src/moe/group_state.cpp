@@ -64,6 +64,8 @@ GroupState::GroupState(Rank& owner, moe::GroupOptions given)
     refuse(step, ": its ranks must be on one host; split the communicator by `hosts`");
   }
   agree(engine->group());
+  // Without links to spare, a second hop pays only once the master's own blocks are the limit.
+  if (engine->machine().topology == Topology::shared_gpu) relayed_replicas = 4;
   engine->group().all_or_none(step, [&] {
     if (rank.device.is_cuda()) load_kernels(rank.device);
   });

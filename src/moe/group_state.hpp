@@ -24,6 +24,7 @@ struct GroupState {
   Placement placement;
   Aim aim;
   std::uint32_t capacity;
+  int relayed_replicas = 2;
   /// Random, and the same on all ranks.
   std::uint32_t identity = 0;
   /// Each rank's region holds RouteStep's counts, and then the buffer for rows.

@@ -1,6 +1,6 @@
 // Weights from masters to replicas, and gradients back.
 //
-// The replicas of an expert that has several relay for it: each stands for one part of the expert
+// The replicas of an expert that has many relay for it: each stands for one part of the expert
 // between the master and the others. So the master's link carries the expert once, however many
 // replicas it has.
 #pragma once
@@ -23,8 +23,7 @@ struct WeightScratch {
 struct Family {
   const Replica* members;
   int count;
-
-  [[nodiscard]] KINGPOST_INLINE bool is_relayed() const { return count > 1; }
+  bool is_relayed;
 
   /// The member on `rank`, or -1.
   [[nodiscard]] KINGPOST_INLINE int member_on(int rank) const {
@@ -48,6 +47,8 @@ struct ExpertArrays {
   std::size_t expert_bytes;
   int master_count;
   int spare_slots;
+  /// An expert with so many replicas is relayed.
+  int relayed_replicas;
 };
 
 /// What both steps share. Every thread of a block makes one.
@@ -78,18 +79,32 @@ class Families {
     KINGPOST_NO_UNROLL
     for (int first = 0, end = 0; first < count_; first = end) {
       while (end < count_ && scratch_.copies[end].expert == scratch_.copies[first].expert) ++end;
-      visit(Family{&scratch_.copies[first], end - first});
+      visit(Family{&scratch_.copies[first], end - first, end - first >= arrays_.relayed_replicas});
     }
   }
 
-  /// Whether a relayed family has its master here, or a member if `as_member`.
-  [[nodiscard]] KINGPOST_INLINE bool relays(bool as_member) const {
+  /// Whether some relayed family passes `test`.
+  template <class Test>
+  [[nodiscard]] KINGPOST_INLINE bool any_relayed(Test test) const {
     bool found = false;
-    each([&](Family family) {
-      found |= family.is_relayed() &&
-               (as_member ? family.member_on(round_.rank()) >= 0 : is_master(family));
-    });
+    each([&](Family family) { found |= family.is_relayed && test(family); });
     return found;
+  }
+  [[nodiscard]] KINGPOST_INLINE bool relays_through_here() const {
+    return any_relayed([&](Family family) { return family.member_on(round_.rank()) >= 0; });
+  }
+  [[nodiscard]] KINGPOST_INLINE bool relays_for_here() const {
+    return any_relayed([&](Family family) { return is_master(family); });
+  }
+
+  /// Waits for the first hop: as a member from the masters, or else as a master from the members.
+  [[nodiscard]] KINGPOST_INLINE bool await_first_hop(bool as_member) const {
+    return round_.await_all(1, [&](int peer) {
+      return any_relayed([&](Family family) {
+        return family.members[0].master == (as_member ? peer : round_.rank()) &&
+               family.member_on(as_member ? round_.rank() : peer) >= 0;
+      });
+    });
   }
 
   [[nodiscard]] KINGPOST_INLINE bool is_master(Family family) const {
@@ -124,27 +139,25 @@ struct SyncStep {
     if (!families.meet()) return round.leave(false);
     const std::size_t bytes = arrays.expert_bytes;
 
-    const auto hand_out = [&](Family family) {
-      for (int i = 0; families.is_master(family) && i < family.count; ++i) {
+    // Parts go first, so that they are passed on while the masters send the rest.
+    families.each([&](Family family) {
+      for (int i = 0; family.is_relayed && families.is_master(family) && i < family.count; ++i) {
         const Extent part = family.part(i, bytes);
         copy(block, families.master(family) + part.offset, part.bytes,
              families.replica(family, i) + part.offset);
       }
-    };
-
-    // What is relayed goes first, so that it is passed on while the masters send the rest.
-    families.each([&](Family family) {
-      if (family.is_relayed()) hand_out(family);
     });
-    round.post(1);
+    if (families.relays_for_here()) round.post(1);
     families.each([&](Family family) {
-      if (!family.is_relayed()) hand_out(family);
+      if (family.is_relayed || !families.is_master(family)) return;
+      spread(block, families.master(family), bytes, family.count,
+             [&](int i) { return families.replica(family, i); });
     });
-    if (families.relays(true) && !round.await_all(1, [](int /*peer*/) { return true; })) {
+    if (families.relays_through_here() && !families.await_first_hop(true)) {
       return round.leave(false);
     }
     families.each([&](Family family) {
-      const int own = family.is_relayed() ? family.member_on(round.rank()) : -1;
+      const int own = family.is_relayed ? family.member_on(round.rank()) : -1;
       if (own < 0) return;
       const Extent part = family.part(own, bytes);
       spread(block, families.replica(family, own) + part.offset, part.bytes, family.count - 1,
@@ -157,7 +170,7 @@ struct SyncStep {
   }
 };
 
-/// Replicas are summed first and the master last, in rank order.
+/// Replicas are summed first and the master last, so relays change no bit.
 struct ReduceStep {
   ExpertArrays arrays;
 
@@ -171,32 +184,31 @@ struct ReduceStep {
     if (!families.meet()) return round.leave(false);
     const std::size_t bytes = arrays.expert_bytes;
 
-    const auto collect = [&](Family family) {
-      for (int i = 0; families.is_master(family) && i < family.count; ++i) {
-        const Extent part = family.part(i, bytes);
-        std::byte* const master = families.master(family) + part.offset;
-        const std::byte* const summed = families.replica(family, i) + part.offset;
-        add_up(block, 2, part.bytes, master, [&](int term) { return term == 0 ? summed : master; });
-      }
-    };
-
     // A relay writes only the part that no other member reads.
     families.each([&](Family family) {
-      const int own = family.is_relayed() ? family.member_on(round.rank()) : -1;
+      const int own = family.is_relayed ? family.member_on(round.rank()) : -1;
       if (own < 0) return;
       const Extent part = family.part(own, bytes);
       add_up(block, family.count, part.bytes, families.replica(family, own) + part.offset,
              [&](int i) { return families.replica(family, i) + part.offset; });
     });
-    round.post(1);
+    if (families.relays_through_here()) round.post(1);
     families.each([&](Family family) {
-      if (!family.is_relayed()) collect(family);
+      if (family.is_relayed || !families.is_master(family)) return;
+      std::byte* const master = families.master(family);
+      add_up(block, family.count + 1, bytes, master,
+             [&](int i) { return i < family.count ? families.replica(family, i) : master; });
     });
-    if (families.relays(false) && !round.await_all(1, [](int /*peer*/) { return true; })) {
+    if (families.relays_for_here() && !families.await_first_hop(false)) {
       return round.leave(false);
     }
     families.each([&](Family family) {
-      if (family.is_relayed()) collect(family);
+      for (int i = 0; family.is_relayed && families.is_master(family) && i < family.count; ++i) {
+        const Extent part = family.part(i, bytes);
+        std::byte* const master = families.master(family) + part.offset;
+        const std::byte* const summed = families.replica(family, i) + part.offset;
+        add_up(block, 2, part.bytes, master, [&](int term) { return term == 0 ? summed : master; });
+      }
     });
     round.post_after_loads(2);
     return round.leave(round.await_twins(2));

@@ -105,14 +105,14 @@ def tokens(device: torch.device) -> Figures:
 
 
 def weights(device: torch.device) -> Figures:
-    """Experts of 7168 x 2048, beside one copy of as many bytes as the replicas have.
+    """Experts of 3 x 7168 x 2048, beside one copy of as many bytes as the replicas have.
 
     A case's name has the replicas, the experts that have any, and the most of those on a rank.
     """
     if dist.get_backend() != "kingpost":
         return
     comm = kingpost.init(group=dist.group.WORLD, device=str(device), max_blocks=128, timeout=30)
-    experts, shape = 8 * comm.size, (HIDDEN, 2048)
+    experts, shape = 8 * comm.size, (3, HIDDEN, 2048)
     group = kingpost.moe.Group(
         comm, experts=experts, top_k=1, hidden=1, max_tokens=8192, spare_slots=2
     )
