@@ -120,6 +120,7 @@ def refusal(capsys, path, *options):
     "text",
     [
         "9,1,2,0\n0,0,30,10\n",
+        "layer,e0,e1,e2,e3,note\n0,9,1,2,0,\n1.0,0,0,30,10,hot\nTotal,9,1,32,10\n",
         "9 1  2 0\n\n0 0 30 10",
         '\ufeffLayer;Expert 0;Expert 1;Expert 2;Expert 3;\r\n0;9;1;2;0;\r\n"1";0;0;30.0;1e1;\r\n',
         "# exported\n,0,1,2,3\n0,9,1,2,0\n1,0,0,30,10\n",
@@ -146,7 +147,8 @@ def test_tables_of_any_usual_form_give_the_same_page(tmp_path, text):
         (b"1,2\n3,0.5\n", 'line 2: the load of expert 1 is "0.5"'),
         (b"1;2\n3;1.000\n", "thousands separator"),
         (b"0,1,2\n5,5,5\n", "may be a header or loads"),
-        (b"layer,e0,total\n0,1,1\n", 'the header has "total"'),
+        (b"Report\n0,1,1\n", 'line 1 begins with "Report"'),
+        (b"1,2\n#DIV/0!,4\n", 'line 2: the load of expert 0 is "#DIV/0!"'),
         (b"e0,e2\n1,1\n", "no column for expert 1"),
         (b"expert,load\n0,1\n0,2\n", "line 3: expert 0 comes twice"),
         ("1,2\n".encode("utf-16"), "--encoding"),
@@ -156,6 +158,14 @@ def test_a_bad_table_is_refused(tmp_path, capsys, content, words):
     (tmp_path / "loads.csv").write_bytes(content)
     assert words in refusal(capsys, tmp_path / "loads.csv", "--ranks", "2")
     assert not (tmp_path / "loads.html").exists()
+
+
+def test_what_is_left_out_of_a_table_is_said(tmp_path):
+    (tmp_path / "loads.csv").write_text("layer,e0,rank\na,1,0\nSum,1,0\n")
+    assert data_of(view(tmp_path / "loads.csv", "--ranks", "1"))["remarks"] == [
+        "These columns are left out: rank.",
+        "Line 3 is a total, and is left out.",
+    ]
 
 
 def test_view_overwrites_only_its_own_pages(trace, capsys):

@@ -25,13 +25,17 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECA
 Row = tuple[int, list[str]]
 
 
-def read_table(path: Path, encoding: str) -> list[Record]:
-    """Raises ValueError, with the line, for what it cannot read without guessing."""
+def read_table(path: Path, encoding: str) -> tuple[list[Record], list[str]]:
+    """The records, and remarks on what it left out.
+
+    Raises ValueError, with the line, for what it cannot read without guessing.
+    """
     try:
         rows = _read_rows(path.read_text(encoding=encoding).removeprefix("\ufeff"))
         if not rows:
             raise ValueError("it holds no loads")
-        return _Table(rows).records()
+        table = _Table(rows)
+        return table.records(), table.remarks
     except UnicodeError:
         raise ValueError(
             f"{path}: it is not {encoding} text; name its encoding with --encoding"
@@ -41,10 +45,13 @@ def read_table(path: Path, encoding: str) -> list[Record]:
 
 
 def _read_rows(text: str) -> list[Row]:
-    """The rows that hold something, without comments and empty cells at their ends."""
-    lines = text.split("\n")
-    lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in lines]
-    first = next((line for line in lines if line.strip()), "")
+    """The rows that hold something, without leading comments and empty cells at their ends."""
+    lines = [f"{line}\n" for line in text.split("\n")]
+    start = 0
+    while start < len(lines) and re.match(r"\s*(#|sep=|$)", lines[start]):
+        lines[start] = ""
+        start += 1
+    first = "".join(lines[start : start + 1])
     delimiter = next((each for each in "\t;,|" if each in first), " ")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = []
@@ -81,6 +88,8 @@ class _Table:
         self._roles: dict[str, int] = {}
         self._expert_columns = list(range(self._width))
         self._rows = rows
+        self._ignored: dict[int, str] = {}
+        self.remarks: list[str] = []
         # A header of bare numbers, as pandas writes it, cannot be told from loads in any other way.
         counts_up = len(rows) > 1 and len(first) > 2 and first == list(map(str, range(len(first))))
         if counts_up:
@@ -109,15 +118,15 @@ class _Table:
             elif column == 0 and not name:  # A data frame's index.
                 self._roles["index"] = column
             else:
-                raise ValueError(
-                    f'line {line}: the header has "{cell}", but its columns can only be layer, '
-                    "step, and either expert and load, or e0, e1 and so on"
-                )
+                self._ignored[column] = cell
         pair = {"expert", "load"} & self._roles.keys()
         if len(pair) != (0 if experts else 2):
             raise ValueError(
-                f"line {line}: the header needs either both expert and load, or e0, e1 and so on"
+                f'line {line} begins with "{cells[0]}", but must be loads, or a header with either '
+                "the columns expert and load, or e0, e1 and so on"
             )
+        if self._ignored:
+            self.remarks.append(f"These columns are left out: {', '.join(self._ignored.values())}.")
         first = min(min(experts, default=0), 1)
         for expert in range(first, first + len(experts)):
             if expert not in experts:
@@ -125,15 +134,20 @@ class _Table:
         self._expert_columns = [experts[expert] for expert in sorted(experts)]
 
     def records(self) -> list[Record]:
+        if self._rows[-1][1][0].lower() in ("total", "sum") and len(self._rows) > 1:
+            self.remarks.append(f"Line {self._rows.pop()[0]} is a total, and is left out.")
+        needed = 1 + max(set(range(self._width)) - self._ignored.keys())
         for line, cells in self._rows:
-            if len(cells) != self._width:
+            if not needed <= len(cells) <= self._width:
                 raise ValueError(
                     f"line {line} has {len(cells)} values, but the first line has {self._width}"
                 )
         return self._wide_records() if self._expert_columns else self._long_records()
 
     def _layer(self, cells: list[str], default: str) -> str:
-        return cells[self._roles["layer"]] if "layer" in self._roles else default
+        name = cells[self._roles["layer"]] if "layer" in self._roles else default
+        # A spreadsheet may write layer 3 as 3.0.
+        return re.sub(r"^(\d+)\.0+$", r"\1", name)
 
     def _step(self, line: int, cells: list[str], default: int) -> int:
         if "step" not in self._roles:

@@ -60,7 +60,7 @@ def _parse_header(line: bytes) -> _core.MoeLayout:
         raise ValueError(f'it is not the header of a trace, which names the format "{FORMAT}"')
     if header.get("version") != VERSION:
         raise ValueError(
-            f"the trace has version {header.get('version')}, but this Kingpost reads {VERSION}"
+            f"the trace has version {header.get('version')!r}, but this Kingpost reads {VERSION}"
         )
     if missing := [name for name in SETTINGS if name not in header]:
         raise ValueError(f"the header lacks {', '.join(missing)}")

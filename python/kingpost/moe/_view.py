@@ -36,7 +36,7 @@ def _read(args: argparse.Namespace) -> tuple[dict[str, Any], list[Record], list[
     """The arguments of `plan`, the records, and remarks for the reader."""
     with args.file.open("rb") as file:
         is_trace = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
-    remarks = []
+    remarks: list[str] = []
     settings = {"spare_slots": 2, "masters": None, "domains": None, "tolerance": 1, "min_quota": 1}
     if is_trace:
         trace = read_trace(args.file)
@@ -47,7 +47,7 @@ def _read(args: argparse.Namespace) -> tuple[dict[str, Any], list[Record], list[
             settings |= {"masters": None, "domains": None}
             remarks.append("With --ranks, experts lie on ranks in equal runs, in one domain.")
     else:
-        records = read_table(args.file, args.encoding)
+        records, remarks = read_table(args.file, args.encoding)
         if args.ranks is None:
             raise ValueError("a CSV does not say how many ranks there are: give --ranks")
     if not records:
