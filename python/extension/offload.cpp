@@ -59,8 +59,8 @@ void bind_codec(nb::module_& module) {
 void bind_operands(nb::module_& module) {
   nb::class_<Weight>(module, "OffloadWeight")
       .def("__init__", [](Weight* self, nb::handle dtype, int rows, int columns, const Strips& gpu,
-                          const Strips& host) {
-        new (self) Weight{to_element_type(dtype).type, rows, columns, gpu, host};
+                          const Strips& host, std::size_t spills) {
+        new (self) Weight{to_element_type(dtype).type, rows, columns, gpu, host, spills};
       });
   // A part is its keys, its values and its capacity.
   using Part = std::array<Address, 3>;

@@ -401,6 +401,7 @@ class OffloadWeight:
         columns: int,
         gpu: OffloadStrips,
         host: OffloadStrips,
+        spills: int,
     ) -> None: ...
 
 @final

@@ -22,23 +22,24 @@ struct LinearSpace {
         aligns(weight.columns % 8 != 0 || address_of(buffers.x) % 16 != 0),
         rest_offset(aligns ? round_up(buffers.tokens * pitch_bytes, 256) : 0),
         strip_bytes(steps_in(weight.columns) * weight.host.block_bytes),
-        piece_strips(buffers.tokens <= tile_tokens
-                         ? 0
-                         : std::min(static_cast<int>(divide_up(piece_bytes, strip_bytes)),
-                                    weight.host.count)),
-        bytes(rest_offset + piece_strips * strip_bytes +
-              (slices == 1 ? 0
-                           : slices * strips_in(weight.rows) * strip_rows * sizeof(float) *
-                                 buffers.tokens)) {}
+        bytes(rest_offset) {
+    if (slices > 1) {
+      bytes += slices * buffers.tokens * strips_in(weight.rows) * strip_rows * sizeof(float);
+    } else if (buffers.tokens > tile_tokens) {
+      piece_strips =
+          std::min(static_cast<int>(divide_up(piece_bytes, strip_bytes)), weight.host.count);
+      bytes += weight.spills * spill_bytes + piece_strips * strip_bytes;
+    }
+  }
 
   int slices;
   std::size_t pitch_bytes;
   bool aligns;
-  /// Of the slices' partial sums, or of a piece. No call has both.
+  /// Of the slices' partial sums, or else of the spills and then a piece.
   std::size_t rest_offset;
   std::size_t strip_bytes;
-  int piece_strips;
   std::size_t bytes;
+  int piece_strips = 0;
 };
 
 class CudaOffloader final : public Offloader {
@@ -104,16 +105,7 @@ class CudaOffloader final : public Offloader {
       launch(join_kernel(weight.type), call, divide_up(threads, join_threads),
              {0, join_threads, 0, overlaps()}, stream);
     }
-
-    const Strips& host = weight.host;
-    for (int done = 0; space.piece_strips != 0 && done < host.count; done += space.piece_strips) {
-      const int count = std::min(space.piece_strips, host.count - done);
-      check(cudaMemcpyAsync(rest, host.at(host.first + done, 0, call.steps),
-                            count * space.strip_bytes, cudaMemcpyHostToDevice, stream),
-            "fetch weights");
-      call.gpu = {{rest, host.spills, host.block_bytes, host.first + done, count}};
-      start(weight.type, call, false, stream);
-    }
+    if (space.piece_strips != 0) multiply_pieces(weight, space, call, rest, stream);
   }
 
   void look_up(const Weight& weight, const std::int64_t* indices, std::size_t count,
@@ -161,6 +153,22 @@ class CudaOffloader final : public Offloader {
     grid.blocks = static_cast<int>(blocks);
     void* pointer = &call;
     start_kernel(kernel, &pointer, grid, stream);
+  }
+
+  void multiply_pieces(const Weight& weight, const LinearSpace& space, LinearCall call,
+                       std::byte* spills, Stream stream) const {
+    const auto fetch = [&](std::byte* to, const std::byte* from, std::size_t bytes) {
+      check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "fetch weights");
+    };
+    const Strips& host = weight.host;
+    std::byte* const piece = spills + weight.spills * spill_bytes;
+    if (weight.spills != 0) fetch(spills, host.spills, weight.spills * spill_bytes);
+    for (int done = 0; done < host.count; done += space.piece_strips) {
+      const int count = std::min(space.piece_strips, host.count - done);
+      fetch(piece, host.at(host.first + done, 0, call.steps), count * space.strip_bytes);
+      call.gpu = {{piece, spills, host.block_bytes, host.first + done, count}};
+      start(weight.type, call, false, stream);
+    }
   }
 
   void start(DataType type, LinearCall call, bool early, Stream stream) const {

@@ -17,6 +17,7 @@ struct Weight {
   /// The first strips, which are plain, and the rest.
   Strips gpu;
   Strips host;
+  std::size_t spills;
 };
 
 struct LinearBuffers {

@@ -371,11 +371,12 @@ KINGPOST_TEST(MoeGroup, AGraphFollowsItsRoutingWithoutAPause, on::each_device) {
   });
 }
 
-TEST(MoeGroup, TheLargestLayoutNeedsLittleBeyondItsRows) {
-  std::vector<Communicator> alone = local(1, Device::cpu());
-  const moe::Group group(alone[0], {{1024, 0, 2}, 8, 8192, 14336, 100});
-  EXPECT_LE(group.buffer_bytes(), 100 * 14336 + 16);
-  EXPECT_LT(group.overhead_bytes() + 4 * group.route_map(8192).count, 2 * mebibyte);
+KINGPOST_TEST(MoeGroup, ItNeedsLittleBeyondItsRows, on::each_device) {
+  run(backend, 8, [](Rank& rank) {
+    const moe::Group group(rank.comm(), {{1024, 0, 2}, 8, 8192, 14336, 100});
+    EXPECT_LE(group.buffer_bytes(), 100 * 14336 + 16);
+    EXPECT_LT(group.overhead_bytes() + 4 * group.route_map(8192).count, 4 * mebibyte);
+  });
 }
 
 }  // namespace

@@ -158,9 +158,10 @@ def test_linear_decodes_spills_and_special_values_as_plain_reads_them():
 
 
 @pytest.mark.gpu
-def test_a_graph_of_layers_follows_its_input():
-    layers = [Linear(Weight(normal(1024, 1024, seed=i) / 32, i / 4)) for i in range(5)]
-    x = normal(2, 3, 1024).cuda()
+@pytest.mark.parametrize(("tokens", "width"), [(3, 1024), (3, 1021), (70, 1024)])
+def test_a_graph_of_layers_follows_its_input(tokens, width):
+    layers = [Linear(Weight(normal(width, width, seed=i) / 32, i / 4)) for i in range(5)]
+    x = normal(2, tokens, width).cuda()
 
     def step(pause):
         out = x
@@ -173,7 +174,7 @@ def test_a_graph_of_layers_follows_its_input():
     with torch.cuda.graph(graph):
         out = step(lambda: None)
     for seed in range(5):
-        x.copy_(normal(2, 3, 1024, seed=seed))
+        x.copy_(normal(*x.shape, seed=seed))
         graph.replay()
         assert same_bits(out, step(torch.cuda.synchronize))
 
@@ -227,7 +228,7 @@ def test_what_packs_moves_before_a_cache_does():
     assert lines[-1].startswith("Predicted: 0.04 ms a step, at 3000 GB/s")
 
 
-def test_a_plan_is_within_a_unit_each_of_the_best_that_fits():
+def test_a_plan_is_within_a_unit_of_the_best_that_fits():
     draw = random.Random(0)
     rates = Rates(gpu=5, link=1)
     for _ in range(100):
@@ -246,8 +247,9 @@ def test_a_plan_is_within_a_unit_each_of_the_best_that_fits():
             for split in itertools.product(*(range(each.units + 1) for each in operations))
             if sum(split) == moved
         )
-        # Free bytes even save a little, in the faster memory's time, which the planner ignores.
-        assert best - 1e-9 <= chosen.seconds <= best + 10 * 2 * 3
+        # Among the free bytes, some save a little of the faster memory's time, which it ignores.
+        unit_seconds = max(each.reads * 10 * each.packing / rates.link for each in operations)
+        assert best - 1e-9 <= chosen.seconds <= best + unit_seconds + 1e-9
 
 
 def test_a_plan_refuses_what_cannot_be():

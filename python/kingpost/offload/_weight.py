@@ -121,6 +121,7 @@ class Weight:
             draft.columns,
             self._plain_strips(gpu),
             self._host_strips,
+            draft.spills,
         )
 
     def _plain_strips(self, memory: Tensor) -> _core.OffloadStrips:
