@@ -37,7 +37,7 @@ KINGPOST_INLINE Floats<Count> widen(PieceOf<Format, Count> piece) {
   if constexpr (converts_pairs<Format, Count>) {
     KINGPOST_UNROLL
     for (int i = 0; i < Count; i += 2) {
-      const int bit = i * 8 * sizeof(Stored);
+      const std::size_t bit = sizeof(Stored) * 8 * i;
       Format::widen_pair(piece.at[bit / 32] >> bit % 32, wide.at[i], wide.at[i + 1]);
     }
   } else {
@@ -70,7 +70,8 @@ KINGPOST_INLINE PieceOf<Format, Count> narrow(const Floats<Count>& wide) {
 template <class Unit, int GpuDepth>
 struct Tile {
   static constexpr int depth = warp_width == 1 ? 64 : GpuDepth;
-  static constexpr std::uint32_t bytes = depth * warp_width * sizeof(Unit);
+  static constexpr std::uint32_t unit_bytes = sizeof(Unit);
+  static constexpr std::uint32_t bytes = depth * warp_width * unit_bytes;
 
   Unit at[depth];
 
@@ -80,7 +81,7 @@ struct Tile {
     const auto limit = static_cast<std::uint32_t>(smaller<std::size_t>(left, bytes));
     KINGPOST_UNROLL
     for (int i = 0; i < depth; ++i) {
-      const std::uint32_t offset = (i * warp_width + lane()) * sizeof(Unit);
+      const std::uint32_t offset = (i * warp_width + lane()) * unit_bytes;
       if (offset < limit) visit(i, offset);
     }
   }

@@ -269,7 +269,8 @@ class BalancePlanner {
       on_threads(block_, winner < 0 ? 0 : best.replicas, [&](int index) {
         const Move move = scratch_.trials[winner].moves[index];
         shares.at[index] = {move.units << shift_,
-                            static_cast<std::uint16_t>(placement_.expert_at(move.place & 0xffff)),
+                            static_cast<std::uint16_t>(
+                                placement_.expert_at(static_cast<std::uint16_t>(move.place))),
                             static_cast<std::uint8_t>(move.place >> 16),
                             static_cast<std::uint8_t>(placement_.spare_slots - (move.place >> 24))};
       });

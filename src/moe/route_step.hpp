@@ -51,7 +51,8 @@ struct RouteStep {
     return tally_block_limit + static_cast<int>(mailbox.epoch() % 2) * mailbox.size();
   }
 
-  /// Calls `take(i, count)` for `rows` rows from `first_row` on, as they arrive.
+  /// Calls `take(i, count)` for `rows` rows from `first_row` on, and begins again at 0 until
+  /// all have arrived.
   template <class Take>
   KINGPOST_INLINE bool await_column(const Mailbox& mailbox, int first_row, int rows, int expert,
                                     Take take) const {
@@ -69,6 +70,26 @@ struct RouteStep {
     }
   }
 
+  /// Passes on this block's count of one expert, which is in `counted.total`.
+  template <class Team>
+  KINGPOST_INLINE bool show_count(const Round<Team>& round, int block, int expert,
+                                  Counted& counted) const {
+    const Mailbox& mailbox = round.mailbox();
+    const std::uint64_t tag = mailbox.epoch() << row_bits;
+    const std::uint32_t own = counted.total[expert];
+    store_relaxed(word(round.rank(), block, expert), tag | own);
+    std::uint32_t before = 0;
+    const auto sum = [&](int i, std::uint32_t count) { before = (i == 0 ? 0 : before) + count; };
+    if (!await_column(mailbox, 0, block, expert, sum)) return false;
+    counted.in_earlier_blocks[expert] = before;
+    const int row = first_rank_row(mailbox) + round.rank();
+    for (int distance = 0; round.is_herald() && distance < round.size(); ++distance) {
+      store_relaxed(word(mailbox.workspace().peer_after(distance), row, expert),
+                    tag | (before + own));
+    }
+    return true;
+  }
+
   /// Fills `counted`, and ends with a barrier.
   template <class Team>
   KINGPOST_INLINE bool gather_counts(const Round<Team>& round, const Team& block,
@@ -79,23 +100,8 @@ struct RouteStep {
     bool good = tally.run(counted.total, route.experts, route.targets);
     if (!good && block.thread() == 0) round.fail(tally.fault());
 
-    const std::uint64_t tag = mailbox.epoch() << row_bits;
     good = good && round.is_open() && on_first_threads(block, placement.experts, [&](int expert) {
-             const std::uint32_t own = counted.total[expert];
-             store_relaxed(word(round.rank(), block.index(), expert), tag | own);
-             std::uint32_t before = 0;
-             if (!await_column(mailbox, 0, block.index(), expert, [&](int i, std::uint32_t count) {
-                   before = (i == 0 ? 0 : before) + count;
-                 })) {
-               return false;
-             }
-             counted.in_earlier_blocks[expert] = before;
-             for (int distance = 0; round.is_herald() && distance < round.size(); ++distance) {
-               store_relaxed(word(mailbox.workspace().peer_after(distance),
-                                  first_rank_row(mailbox) + round.rank(), expert),
-                             tag | (before + own));
-             }
-             return true;
+             return show_count(round, block.index(), expert, counted);
            });
     // A peer that is in another call sends no counts, so its header comes first.
     return round.meet(good, 0, scratch.addresses) &&

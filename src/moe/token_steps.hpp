@@ -288,7 +288,7 @@ struct CombineStep {
   KINGPOST_INLINE void sum(const Team& block, const RowFinder<Team>& finder) const {
     using Held = Tile<PieceOf<In, Count>, 1>;
     constexpr bool is_scaled = sizeof(typename In::Stored) == 1;
-    constexpr int growth = sizeof(typename Out::Stored) / sizeof(typename In::Stored);
+    constexpr int growth = is_scaled ? sizeof(typename Out::Stored) : 1;
     // The picks whose loads are in flight together.
     constexpr int batch = warp_width == 1 ? 1 : Count == 1 ? 2 : 8;
     const std::uint32_t scaled_bytes = is_scaled ? rows.row_bytes / (rows.scale_bytes / 4) : 1;

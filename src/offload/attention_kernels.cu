@@ -31,7 +31,7 @@ KINGPOST_INLINE Quad load_matrices(std::uint32_t row) {
                : "=r"(quad.at[0]), "=r"(quad.at[1]), "=r"(quad.at[2]), "=r"(quad.at[3])   \
                : "r"(row)                                                                 \
                : "memory")
-  if constexpr (Transposed) {
+  if constexpr (Transposed) {  // NOLINT(bugprone-branch-clone): the instructions differ.
     KINGPOST_LDMATRIX(".trans");
   } else {
     KINGPOST_LDMATRIX("");
@@ -57,8 +57,9 @@ class ChunkBlock {
     const int keys = smaller(keys_in(cache, part, head / cache.heads) - first_key, chunks.keys);
     if (keys <= 0) return;
     const std::size_t start = (std::size_t{1} * head * part.capacity + first_key) * key_bytes;
-    const std::size_t first_query = std::size_t{1} * head * call_.group + job % tiles * tile_heads;
-    const int queries = smaller(call_.group - job % tiles * tile_heads, tile_heads);
+    const int first_in_group = job % tiles * tile_heads;
+    const std::size_t first_query = std::size_t{1} * head * call_.group + first_in_group;
+    const int queries = smaller(call_.group - first_in_group, tile_heads);
 
     constexpr int stride = attention_warps * tile_keys;
     int ahead = warp() * tile_keys;
@@ -154,7 +155,7 @@ class ChunkBlock {
       weights.at[half + 2] = Format::narrow_pair(own[2], own[3]);
       KINGPOST_UNROLL
       for (Sums& sums : sums_) {
-        sums.at[2 * half] *= fade;
+        sums.at[2L * half] *= fade;
         sums.at[2 * half + 1] *= fade;
       }
     }
@@ -162,14 +163,14 @@ class ChunkBlock {
     for (int i = 0; i < HeadSize / 16; ++i) {
       const Quad b =
           load_matrices<true>(tile + tile_bytes + piece_offset(lane() % 16, 2 * i + lane() / 16));
-      multiply_add<Format>(sums_[2 * i], weights, b.at[0], b.at[1]);
+      multiply_add<Format>(sums_[2L * i], weights, b.at[0], b.at[1]);
       multiply_add<Format>(sums_[2 * i + 1], weights, b.at[2], b.at[3]);
     }
   }
 
   /// Each warp leaves its partials in its ring, which is idle now.
   KINGPOST_INLINE void join_warps(std::size_t first_query, int queries, int chunk) const {
-    static_assert(tile_heads * partial_floats * sizeof(float) <= ring_bytes);
+    static_assert(sizeof(float) * tile_heads * partial_floats <= ring_bytes);
     const auto of_warp = [&](int index, int query) {
       return reinterpret_cast<float*>(memory_ + std::ptrdiff_t{index} * ring_bytes) +
              std::ptrdiff_t{query} * partial_floats;

@@ -61,7 +61,7 @@ class Block {
         top = std::max(top, exponent_of(weight));
       }
       // The window slides down while the weights in and below it could still beat the best.
-      int base = std::min<int>(top + 1 - escape_code, highest_base);
+      int base = static_cast<int>(std::min(top + 1 - escape_code, highest_base));
       int covered = std::accumulate(&counts[base], &counts[base + escape_code], 0);
       int left = block_columns - counts[base + escape_code];
       int most = -1;

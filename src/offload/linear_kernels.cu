@@ -248,14 +248,14 @@ class LinearBlock {
   template <int Own>
   KINGPOST_INLINE void multiply_stage(const Walk& walk, int first, int distance,
                                       WarpSums& sums) const {
-    const std::byte* weights = memory_ + walk.stage_offset() + first * strip_bytes();
+    const std::byte* weights = memory_ + walk.stage_offset() + std::size_t{strip_bytes()} * first;
     const std::byte* tokens = memory_ + walk.stage_offset() + side_.tokens_offset;
     KINGPOST_NO_UNROLL
     for (int left = walk.steps(); left > 0; --left) {
       Fragments a[Own];
       KINGPOST_UNROLL
       for (int i = 0; i < Own; ++i) {
-        const std::byte* const block = weights + i * distance * strip_bytes();
+        const std::byte* const block = weights + std::size_t{strip_bytes()} * i * distance;
         // Only strips without a partner are ever packed.
         constexpr bool may_be_packed = Own == 1 && std::is_same_v<Format, BFloat16>;
         a[i] = may_be_packed ? read_block(block, side_.strips, lane()) : read_plain(block, lane());
@@ -269,7 +269,7 @@ class LinearBlock {
         Quad b[batch];
         KINGPOST_UNROLL
         for (int j = 0; j < batch; ++j) {
-          b[j] = load_value<Quad>(own + (round % Tiles + j) * std::ptrdiff_t{8 * token_step_bytes});
+          b[j] = load_value<Quad>(own + (round % Tiles + j) * 8L * token_step_bytes);
         }
         KINGPOST_UNROLL
         for (int i = 0; i < 2 * Own; ++i) {

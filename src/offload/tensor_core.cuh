@@ -25,7 +25,7 @@ KINGPOST_INLINE void multiply_add(Sums& sums, const Quad& a, std::uint32_t b0, s
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
       : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3]) \
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<Format, BFloat16>) {
+  if constexpr (std::is_same_v<Format, BFloat16>) {  // NOLINT(bugprone-branch-clone): types differ.
     KINGPOST_MMA("bf16");
   } else {
     KINGPOST_MMA("f16");

@@ -148,7 +148,7 @@ KINGPOST_TEST(MoePlan, OneExpertWithAllTokensIsSpreadOverItsDomain, devices) {
 }
 
 TEST(MoePlan, ToleranceTradesBalanceForReplicas) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): it must repeat.
   const moe::Layout layout = {256, 64, 2};
   const Loads loads = lognormal(layout.experts, 16384, random);
   std::ptrdiff_t last_unused = -1;
