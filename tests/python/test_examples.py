@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import kingpost
 from harness import launch, lines_of, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -33,6 +34,14 @@ def test_survive_a_failure():
         "[0] step 1: 3 ranks give 7",
         "[0] step 2: 3 ranks give 7",
     ]
+
+
+def test_mixture_of_experts(tmp_path):
+    pytest.importorskip("torch")
+    result = run(launch(4, [EXAMPLES / "mixture_of_experts.py", tmp_path / "trace"]))
+    assert lines_of(result) == [f"[{rank}] 512 rows computed here" for rank in range(4)]
+    records = kingpost.moe.read_trace(tmp_path / "trace").records
+    assert [sum(each.loads[:4]) > 1024 for each in records] == [True] * 3
 
 
 @pytest.mark.gpu

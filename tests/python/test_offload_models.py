@@ -114,6 +114,14 @@ def test_it_shows_progress_and_then_its_plan(capsys, monkeypatch):
         apply(model, 1 << 30)
 
 
+def test_hooks_on_replaced_layers_still_run_and_can_be_removed():
+    model, prompt = make(), torch.arange(3)[None]
+    hook = model.lm_head.register_forward_hook(lambda _module, _inputs, out: out * 0)
+    assert not apply(model, least_budget(model))(prompt).logits.any()
+    hook.remove()
+    assert model(prompt).logits.any()
+
+
 def test_an_offloaded_model_can_be_saved(tmp_path):
     model = make("qwen2")
     state = copy.deepcopy(model.state_dict())

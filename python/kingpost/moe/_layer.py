@@ -1,5 +1,6 @@
 """A torch module that joins routing, balancing, dispatch, the experts and combine."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,7 +44,8 @@ class Layer(torch.nn.Module):
 
     Each of `parameters` has this rank's masters along its first axis, in the order of
     `group.local_experts`. `expert(rows, ends, *parameters)` computes the rows of as many experts
-    as `ends` has: it is called for the masters, and then for the spare slots.
+    as `ends` has: it is called for the masters, and then for the spare slots. Rows after the last
+    end are zeros, and their results are ignored.
     """
 
     def __init__(
@@ -78,7 +80,8 @@ class Layer(torch.nn.Module):
         """The weighted sum of each token's experts.
 
         x is [..., hidden]. `routing` is indices [..., top_k] or a dense map [..., experts], and
-        `weights` has its shape. Every rank must call it, if need be with no tokens.
+        `weights` has its shape. Every rank must call it, if need be with no tokens. All must
+        agree on whether x requires a gradient, and all must run backward.
         """
         if routing.shape[:-1] != x.shape[:-1] or (
             weights is not None and weights.shape != routing.shape
@@ -133,12 +136,20 @@ class _Step:
         if group.spare_slots:
             self._start = ends[len(group.local_experts) - 1]
             self.ends.append(ends[group.slots - group.spare_slots :] - self._start)
-            self._row = torch.arange(group.capacity, device=ends.device)
 
     def split(self, rows: Tensor) -> list[Tensor]:
-        if not self.group.spare_slots:
-            return [rows]
-        return [rows, rows[(self._row + self._start).clamp(max=len(rows) - 1)]]
+        parts = [rows]
+        if self.group.spare_slots:
+            parts.append(rows[(self._row + self._start).clamp(max=len(rows) - 1)])
+        if self.layer.expert is swiglu:
+            return parts
+        # Another expert may sum over all rows, as the gradient of a bias does.
+        used = ((self._row < ends[-1])[:, None] for ends in self.ends)
+        return [torch.where(mask, part, 0) for mask, part in zip(used, parts, strict=True)]
+
+    @functools.cached_property
+    def _row(self) -> Tensor:
+        return torch.arange(self.group.capacity, device=self.ends[0].device)
 
     def join(self, parts: tuple[Tensor, ...]) -> Tensor:
         if not self.group.spare_slots:
@@ -197,14 +208,15 @@ class _Gather(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             picked = rows.new_empty((step.route.tokens, step.group.top_k, rows.shape[1]))
         ctx.step = step
-        ctx.save_for_backward(weights, picked)
+        ctx.save_for_backward(weights, picked, step.ends[0])
         return step.group.combine(step.route, rows, weights, picked=picked)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        # Unpacking comes first: under checkpointing it runs other layers forward again.
-        weights, picked = ctx.saved_tensors
+        # Unpacking comes first: under checkpointing it runs other layers forward again. The
+        # ends are saved only so that there is always something to unpack.
+        weights, picked, _ = ctx.saved_tensors
         step = ctx.step
         gradient = gradient.contiguous()
         of_weights = None if picked is None else (picked * gradient[:, None].float()).sum(2)

@@ -51,8 +51,8 @@ def _find_matrices(model: nn.Module) -> tuple[list[_Matrix], list[Tensor]]:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, (Linear, Embedding)):
             raise ValueError(f"the model is already offloaded: {name} is an offload layer")
-        is_plain = type(module) is nn.Linear or (
-            type(module) is nn.Embedding and module.max_norm is None
+        is_plain = "forward" not in vars(module) and (
+            type(module) is nn.Linear or (type(module) is nn.Embedding and module.max_norm is None)
         )
         owned = itertools.chain(
             module.named_parameters(name, False), module.named_buffers(name, False)
@@ -62,6 +62,10 @@ def _find_matrices(model: nn.Module) -> tuple[list[_Matrix], list[Tensor]]:
                 raise ValueError(
                     f"{label} is on {tensor.device}, but the model must start in host memory: "
                     "load it without device_map"
+                )
+            if not tensor.is_leaf:
+                raise ValueError(
+                    f"{label} is the result of a computation with gradients: detach it"
                 )
             if is_plain and name and tensor is module.weight:
                 check_matrix(tensor, label)
@@ -73,7 +77,7 @@ def _find_matrices(model: nn.Module) -> tuple[list[_Matrix], list[Tensor]]:
             if is_matrix and not isinstance(module, nn.Embedding):
                 raise ValueError(
                     f"{label} ({list(tensor.shape)}, {spell(tensor.nbytes)}) belongs to a "
-                    f"{type(module).__name__}, but only torch's Linear and Embedding can move"
+                    f"{type(module).__name__}, but only a plain Linear or Embedding can move"
                 )
             resident[id(tensor)] = tensor
     return list(matrices.values()), list(resident.values())
@@ -213,6 +217,7 @@ def apply(
         for name, old in matrix.users.items():
             parent, _, child = name.rpartition(".")
             new = Linear(weight, old.bias) if isinstance(old, nn.Linear) else Embedding(weight)
+            vars(new).update({key: each for key, each in vars(old).items() if "hooks" in key})
             setattr(model.get_submodule(parent), child, new.train(old.training))
     vars(model)["offload_plan"] = chosen
     if verbose:

@@ -129,6 +129,31 @@ def check_frozen_experts_still_pass_gradients_to_the_weights():
     close(ours.grad, theirs.grad)
 
 
+def biased(rows, ends, gain, bias):
+    slot = torch.bucketize(torch.arange(len(rows), device=DEVICE), ends, right=True)
+    return rows * gain[slot.clamp(max=len(ends) - 1)] + bias[slot.clamp(max=len(ends) - 1)]
+
+
+def check_an_expert_that_touches_every_row_and_a_head_that_is_not_used():
+    for spare_slots in (0, 1):
+        group = make_group(spare_slots=spare_slots)
+        whole = [draw(seed, EXPERTS, HIDDEN).requires_grad_() for seed in range(4)]
+        own = [each.detach()[group.local_experts] for each in whole]
+        used, unused = (kingpost.moe.Layer(group, own[i : i + 2], biased) for i in (0, 2))
+        batch = draw(9, sum(COUNTS), HIDDEN).requires_grad_()
+        routing = choose(batch, initial(0)[0], 0).indices
+        (batch[:, None] * whole[0][routing] + whole[1][routing]).sum(1).square().sum().backward()
+
+        def model(x, first=used, second=unused, picks=routing[OWN]):
+            return (out := first(x, picks)), second(out, picks)
+
+        x = batch.detach()[OWN].requires_grad_()
+        checkpoint(model, x, use_reentrant=False)[0].square().sum().backward()
+        close(x.grad, batch.grad[OWN])
+        for master, reference in zip(used.masters, whole[:2], strict=True):
+            close(master.grad, reference.grad[group.local_experts])
+
+
 def bfloat16_step(layer, x, weights, routing):
     out = layer(x, routing, weights)
     return out, *torch.autograd.grad(out.float().square().sum(), [x, weights, *layer.masters])
