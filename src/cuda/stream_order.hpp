@@ -26,7 +26,11 @@ struct StreamUse {
 /// A stream of the library's own.
 class SideStream {
  public:
-  explicit SideStream(const Gpu& gpu);
+  /// Streams share a few hardware queues, in which a kernel that waits holds up all behind it. An
+  /// urgent stream has the highest priority, and so shares none with ordinary ones.
+  enum class Priority : std::uint8_t { ordinary, urgent };
+
+  explicit SideStream(const Gpu& gpu, Priority priority = Priority::ordinary);
   SideStream(const SideStream&) = delete;
   SideStream& operator=(const SideStream&) = delete;
   SideStream(SideStream&&) = delete;

@@ -1,6 +1,7 @@
 // The steps of a GPU communicator. All are kernels, so a call is stream-ordered and can be
 // captured.
 #include <algorithm>
+#include <deque>
 #include <map>
 
 #include "bootstrap/backoff.hpp"
@@ -39,6 +40,9 @@ class GpuSteps final : public Steps {
         proxy_(network, runner, {pinned_.get(), pinned_bytes_}),
         dock_(proxy_.handle()) {
     load_step_kernels();
+    // Making a stream may wait for running kernels. These serve one stream, and one capture.
+    add_side();
+    add_side();
     scratch = Scratch::at(scratch_bytes, pinned_.get() + sizeof(Pinned), device_.get());
     dock_.state = reinterpret_cast<DockState*>(scratch.gathered + scratch_bytes);
     for (const int half : {0, 1})
@@ -93,9 +97,7 @@ class GpuSteps final : public Steps {
       launch_exchange(dock_, enrol(std::move(errand)), use_.stream);
       return;
     }
-    // Exchanges on different streams may depend on each other, so each has a side of its own.
-    const SideStream& side =
-        sides_.try_emplace({use_.capture_id != 0, use_.stream}, gpu_).first->second;
+    const SideStream& side = side_of_call();
     side.follow(use_.stream);
     on_host(use_.stream);
     launch_exchange(dock_, enrol(std::move(errand)), side.stream());
@@ -110,6 +112,16 @@ class GpuSteps final : public Steps {
   }
 
  private:
+  /// Exchanges on different streams may depend on each other, so each has a side of its own.
+  const SideStream& side_of_call() {
+    const std::size_t index =
+        side_indices_.try_emplace({use_.capture_id != 0, use_.stream}, side_indices_.size())
+            .first->second;
+    if (index == sides_.size()) add_side();
+    return sides_[index];
+  }
+  void add_side() { sides_.emplace_back(gpu_, SideStream::Priority::urgent); }
+
   StreamOrder& order() { return use_.capture_id != 0 ? captured_order_ : plain_order_; }
   std::uint64_t enrol(Errand errand) {
     return proxy_.enrol(std::move(errand), use_.capture_id != 0);
@@ -126,7 +138,8 @@ class GpuSteps final : public Steps {
   StreamOrder captured_order_;
   SideStream detour_{gpu_};
   /// By whether the stream is being captured, and the stream.
-  std::map<std::pair<bool, Stream>, SideStream> sides_;
+  std::map<std::pair<bool, Stream>, std::size_t> side_indices_;
+  std::deque<SideStream> sides_;
   Proxy proxy_;
   DockHandle dock_;
 

@@ -10,7 +10,7 @@ import argparse
 
 import torch
 
-from kingpost.bench.offload import _kernels
+from kingpost.bench.offload import _kernels, _model
 
 
 def main() -> None:
@@ -26,16 +26,15 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with torch.no_grad():
+        # It comes first, so that no cached memory counts towards its peak.
+        if "model" in measures:
+            _model.compare()
         if {"linear", "attention"} & set(measures):
             limits = _kernels.measure_limits()
         if "linear" in measures:
             _kernels.linear(limits)
         if "attention" in measures:
             _kernels.attention(limits)
-        if "model" in measures:
-            from kingpost.bench.offload._model import compare
-
-            compare()
 
 
 if __name__ == "__main__":
