@@ -104,6 +104,16 @@ def tokens(device: torch.device) -> Figures:
     yield "tokens, eager", slowest(time_host(batch, 1, torch.cuda.synchronize)) / 20
 
 
+def _time_copy(to: Tensor, source: Tensor, pieces: int) -> float:
+    """At once or piece by piece, whichever is faster."""
+
+    def copy(count: int) -> None:
+        for a, b in zip(to.tensor_split(count), source.tensor_split(count), strict=True):
+            a.copy_(b)
+
+    return min(time_graph(functools.partial(copy, count), 5) for count in (1, pieces))
+
+
 def weights(device: torch.device) -> Figures:
     """Experts of 3 x 7168 x 2048, beside one copy of as many bytes as the replicas have.
 
@@ -132,8 +142,5 @@ def weights(device: torch.device) -> Figures:
                 step = functools.partial(group.reduce_gradients, route, spare, masters)
             yield f"{label}: {call}", time_graph(step, 5)
             pair = masters.new_zeros(2, len(held) if comm.rank == 0 else 0, *shape)
-            yield (
-                f"{label}: copy beside {call}",
-                time_graph(functools.partial(pair[0].copy_, pair[1]), 5),
-            )
+            yield f"{label}: copy beside {call}", _time_copy(pair[0], pair[1], len(held))
     comm.close()
