@@ -228,7 +228,8 @@ void Gateway::put(const char* call, const Exposure& exposure, int peer, std::siz
   }
   in_pieces(call, data.size(), false, [&](std::size_t first, std::size_t length) {
     // A GPU's rank queues what arrives, and may copy it more slowly than the network brings it.
-    if (company.local.device().is_cuda() && (unpaced_bytes_ += length) > unconfirmed_byte_limit) {
+    if (company.local.device().is_cuda() &&
+        unpaced_bytes_.fetch_add(length) + length > unconfirmed_byte_limit) {
       unpaced_bytes_ = 0;
       flush(call);
     }
