@@ -184,7 +184,14 @@ def test_over_tcp(bench):
     done = bench("--tcp", "--ranks=3", "--collectives=all")
     assert len(right_rows(done)) == 24
     assert "over loopback TCP" in done.stdout
-    assert "--tcp needs --device cpu" in bench("--tcp", "--device=cuda").stderr
+
+
+def test_on_labelled_hosts(bench):
+    done = bench("--hosts=2", "--ranks=3", "--order=any", "--collectives=all")
+    assert len(right_rows(done)) == 24
+    assert "order any; 2 hosts, over loopback TCP" in done.stdout
+    assert "every host needs one of --ranks" in bench("--hosts=3", "--ranks=2").stderr
+    assert "either --tcp or --hosts" in bench("--hosts=2", "--tcp").stderr
 
 
 def test_traffic_between_hosts_is_near_its_bound():
@@ -240,7 +247,7 @@ def test_on_a_shared_gpu(bench, flags):
         ("--variant=mode=fast", "--variant mode=fast: "),
         ("--cold", "--cold needs a GPU"),
         ("--late=-1", "--late takes a number"),
-        ("--late=5 --peer=gloo", "does not take --late"),
+        ("--late=5 --peer=gloo", "takes neither --late nor --hosts"),
         ("--peer=nccl", "NCCL needs a GPU"),
         ("--peer=mpi --device=cuda", "runs on the CPU"),
         ("--nccl=libnccl.so.2", "--nccl needs --peer nccl"),

@@ -43,6 +43,7 @@ void describe(const Settings& settings, const std::string& library_version) {
                {"hardware", cpu_name()},
                {"processes", settings.processes},
                {"tcp", settings.tcp},
+               {"hosts", or_null(settings.hosts)},
                {"ranks", settings.ranks},
                {"collectives", settings.collectives},
                {"sizes", settings.sizes},
@@ -50,6 +51,7 @@ void describe(const Settings& settings, const std::string& library_version) {
                {"variants", settings.variants},
                {"type", name_of(settings.type)},
                {"op", name_of(settings.op)},
+               {"order", settings.order == Order::any ? "any" : "rank"},
                {"offset", settings.offset_count},
                {"counts", settings.counts},
                {"skew", settings.skew_percent},
@@ -57,6 +59,7 @@ void describe(const Settings& settings, const std::string& library_version) {
                {"calls", or_null(settings.calls)},
                {"repeats", settings.repeats},
                {"cold", settings.cold},
+               {"eager", settings.eager},
                {"late", settings.late_us},
                {"timeout", settings.timeout.count()}};
   if (device.is_cuda()) {

@@ -48,8 +48,9 @@ class Executor {
 std::unique_ptr<Executor> make_cpu_executor();
 
 /// Makes `device` current on this thread. If `cold`, a plain kernel precedes every call, the two
-/// batches number their calls apart, and `get_ready` empties the L2 cache.
-std::unique_ptr<Executor> make_gpu_executor(Device device, bool cold);
+/// batches number their calls apart, and `get_ready` empties the L2 cache. A batch is a graph
+/// unless `eager`.
+std::unique_ptr<Executor> make_gpu_executor(Device device, bool cold, bool eager = false);
 
 struct GpuFacts {
   std::string name;

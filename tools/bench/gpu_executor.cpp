@@ -33,8 +33,9 @@ Shared<cudaEvent_t> make_event() {
 
 class GpuExecutor final : public Executor {
  public:
-  GpuExecutor(Device device, bool cold)
-      : stream_(make_stream(device)),
+  GpuExecutor(Device device, bool cold, bool eager)
+      : eager_(eager),
+        stream_(make_stream(device)),
         start_(make_event()),
         stop_(make_event()),
         eviction_bytes_(cold ? gpu_facts(device).eviction_bytes : 0) {
@@ -88,6 +89,15 @@ class GpuExecutor final : public Executor {
   }
 
   void record_batches(int calls, const std::function<void(int)>& call) override {
+    if (eager_) {
+      issue_batch_ = [this, calls, &call](int batch) {
+        issue(batch * calls, (batch + 1) * calls, call);
+      };
+      return;
+    }
+    issue_batch_ = [this](int batch) {
+      expect(cudaGraphLaunch((batch == 0 ? warm_up_ : timed_).get(), stream()), "launch a graph");
+    };
     warm_up_ = capture(0, calls, call);
     timed_ = cold() ? capture(calls, 2 * calls, call) : warm_up_;
     // Uploading waits until both captures are over, because it uses the stream.
@@ -105,9 +115,9 @@ class GpuExecutor final : public Executor {
   }
 
   Seconds time_batch() override {
-    expect(cudaGraphLaunch(warm_up_.get(), stream()), "launch a graph");
+    issue_batch_(0);
     expect(cudaEventRecord(start_.get(), stream()), "record an event");
-    expect(cudaGraphLaunch(timed_.get(), stream()), "launch a graph");
+    issue_batch_(1);
     expect(cudaEventRecord(stop_.get(), stream()), "record an event");
     wait();
     float milliseconds = 0;
@@ -134,12 +144,16 @@ class GpuExecutor final : public Executor {
     wait();
   }
 
-  Shared<cudaGraphExec_t> capture(int first, int last, const std::function<void(int)>& call) {
-    expect(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "begin a capture");
+  void issue(int first, int last, const std::function<void(int)>& call) const {
     for (int number = first; number < last; ++number) {
       if (cold()) launch_plain(zeros_.get(), stream());
       call(number);
     }
+  }
+
+  Shared<cudaGraphExec_t> capture(int first, int last, const std::function<void(int)>& call) {
+    expect(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "begin a capture");
+    issue(first, last, call);
     expect(cudaGetLastError(), "capture a kernel");
     cudaGraph_t graph = nullptr;
     expect(cudaStreamEndCapture(stream(), &graph), "end a capture");
@@ -149,6 +163,7 @@ class GpuExecutor final : public Executor {
     return {executable, cudaGraphExecDestroy};
   }
 
+  bool eager_;
   Shared<cudaStream_t> stream_;
   Shared<cudaEvent_t> start_;
   Shared<cudaEvent_t> stop_;
@@ -157,12 +172,14 @@ class GpuExecutor final : public Executor {
   std::shared_ptr<void> zeros_;
   Shared<cudaGraphExec_t> warm_up_;
   Shared<cudaGraphExec_t> timed_;
+  /// Batch 0 is the warm-up.
+  std::function<void(int)> issue_batch_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> make_gpu_executor(Device device, bool cold) {
-  return std::make_unique<GpuExecutor>(device, cold);
+std::unique_ptr<Executor> make_gpu_executor(Device device, bool cold, bool eager) {
+  return std::make_unique<GpuExecutor>(device, cold, eager);
 }
 
 GpuFacts gpu_facts(Device device) {

@@ -10,8 +10,10 @@ namespace {
 
 class KingpostEndpoint final : public Endpoint {
  public:
-  KingpostEndpoint(Communicator communicator, std::vector<std::string> variants)
-      : communicator_(std::move(communicator)), variants_(std::move(variants)) {
+  KingpostEndpoint(Communicator communicator, const Settings& settings)
+      : communicator_(std::move(communicator)),
+        variants_(settings.variants),
+        order_(settings.order) {
     if (variants_.empty()) variants_.emplace_back("default");
     for (const std::string& variant : variants_) {
       try {
@@ -44,7 +46,7 @@ class KingpostEndpoint final : public Endpoint {
     const Workload& work = call.work;
     const ConstArray x(call.input, work.input_count, work.shape.type);
     const Array out(call.output, work.output_count, work.shape.type);
-    const CallOptions options{.stream = call.stream};
+    const CallOptions options{.stream = call.stream, .order = order_};
     if (work.shape.collective.variable_counts) {
       const Counts counts = call.device_counts != nullptr
                                 ? Counts::on_device({call.device_counts, work.counts.size()})
@@ -105,6 +107,7 @@ class KingpostEndpoint final : public Endpoint {
   Communicator communicator_;
   std::vector<Window> windows_;
   std::vector<std::string> variants_;
+  Order order_;
 };
 
 }  // namespace
@@ -115,7 +118,7 @@ Options kingpost_options(const Settings& settings) {
 
 std::unique_ptr<Endpoint> make_kingpost_endpoint(Communicator communicator,
                                                  const Settings& settings) {
-  return std::make_unique<KingpostEndpoint>(std::move(communicator), settings.variants);
+  return std::make_unique<KingpostEndpoint>(std::move(communicator), settings);
 }
 
 }  // namespace kingpost::bench

@@ -1,6 +1,4 @@
 // kingpost-bench: times Kingpost or NCCL.
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <optional>
@@ -48,25 +46,33 @@ bool run_threads(const Settings& settings, int size, const std::optional<NcclApi
   return all_right;
 }
 
-bool run_process(const Settings& settings, Watchdog& watchdog) {
+std::unique_ptr<Endpoint> join_processes(const Settings& settings, Communicator& meeting,
+                                         Device device, const std::optional<NcclApi>& nccl) {
+  const std::string host =
+      "host " + std::to_string(settings.host_of(meeting.rank(), meeting.size()));
+  if (nccl) return make_nccl_endpoint(*nccl, meeting, host);
   Options options = kingpost_options(settings);
-  if (settings.tcp) {
-    options.host = "process " + std::to_string(getpid());
-    set_default_variable("UCX_NET_DEVICES", "lo");
-  }
-  const auto start = Clock::now();
-  Communicator communicator = init(Device::cpu(), options);
-  const Seconds setup = Clock::now() - start;
+  options.host = host;
+  set_default_variable("UCX_NET_DEVICES", "lo");
+  return make_kingpost_endpoint(init(device, options), settings);
+}
 
-  // The ranks meet on a second communicator, which no forced plan touches.
-  Communicator meeting = communicator.split(0, communicator.rank()).value();
+bool run_process(const Settings& settings, const std::optional<NcclApi>& nccl, Watchdog& watchdog) {
+  // The ranks meet on a communicator of their own, which no forced plan touches.
+  Communicator meeting = init(Device::cpu(), {.timeout = settings.timeout + Seconds(30)});
   const auto share = [&](double value) {
     std::vector<double> values(static_cast<std::size_t>(meeting.size()));
     meeting.all_gather(ConstArray(&value, 1), values);
     return values;
   };
-  return run_sweep(settings, {meeting.rank(), meeting.size(), share}, setup,
-                   make_kingpost_endpoint(std::move(communicator), settings), watchdog);
+  const Team team = {meeting.rank(), meeting.size(), share};
+  const Device device = settings.placement.devices(team.size)[team.rank];
+  if (device.is_cuda()) create_context(device);
+  team.barrier();
+  if (team.rank == 0) watchdog.begin_slow_step("setting up");
+  const auto start = Clock::now();
+  std::unique_ptr<Endpoint> endpoint = join_processes(settings, meeting, device, nccl);
+  return run_sweep(settings, team, Clock::now() - start, std::move(endpoint), watchdog);
 }
 
 bool run(Arguments arguments) {
@@ -77,7 +83,7 @@ bool run(Arguments arguments) {
     return true;
   }
   Watchdog watchdog(settings.timeout);
-  if (settings.processes) return run_process(settings, watchdog);
+  if (settings.processes) return run_process(settings, nccl, watchdog);
   bool all_right = true;
   for (const int size : settings.ranks) {
     all_right = run_threads(settings, size, nccl, watchdog) && all_right;

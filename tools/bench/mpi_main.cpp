@@ -124,6 +124,7 @@ class MpiEndpoint final : public Endpoint {
 
 void refuse_unsupported(const Settings& settings) {
   require(settings.processes, "MPI needs the flag --processes");
+  require(!settings.hosts, "MPI takes --tcp, but not --hosts");
   if (std::ranges::any_of(settings.collectives, &Collective::reduces)) {
     require(arithmetic_type(settings.type) != MPI_DATATYPE_NULL,
             std::string("MPI cannot reduce ") + name_of(settings.type));

@@ -28,6 +28,8 @@ NcclApi::NcclApi(const std::string& path) {
   need(error_string, "ncclGetErrorString");
   need(last_error, "ncclGetLastError");
   need(init_all, "ncclCommInitAll");
+  need(unique_id, "ncclGetUniqueId");
+  need(init_rank, "ncclCommInitRank");
   need(destroy, "ncclCommDestroy");
   need(async_error, "ncclCommGetAsyncError");
   need(group_start, "ncclGroupStart");

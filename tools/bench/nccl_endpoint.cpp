@@ -137,7 +137,7 @@ class NcclEndpoint final : public Endpoint {
 
 void set_nccl_variables(const Settings& settings) {
   const bool tuned = settings.nccl_settings == "tuned";
-  // All ranks live in this process, so no network is involved.
+  // All ranks live on this machine.
   set_default_variable("NCCL_SOCKET_IFNAME", "lo");
   set_default_variable("NCCL_IB_DISABLE", "1");
   set_default_variable("NCCL_RAS_ENABLE", "0");
@@ -181,6 +181,17 @@ Endpoints make_nccl_endpoints(const NcclApi& api, std::span<const Device> device
   Endpoints endpoints;
   for (ncclComm* comm : comms) endpoints.push_back(std::make_unique<NcclEndpoint>(api, comm));
   return endpoints;
+}
+
+std::unique_ptr<Endpoint> make_nccl_endpoint(const NcclApi& api, Communicator& meeting,
+                                             const std::string& host) {
+  set_default_variable("NCCL_HOSTID", host);
+  ncclUniqueId id = {};
+  if (meeting.rank() == 0) api.expect(api.unique_id(&id));
+  meeting.broadcast({&id, sizeof id, DataType::uint8}, 0);
+  ncclComm* comm = nullptr;
+  api.expect(api.init_rank(&comm, meeting.size(), id, meeting.rank()));
+  return std::make_unique<NcclEndpoint>(api, comm);
 }
 
 }  // namespace kingpost::bench

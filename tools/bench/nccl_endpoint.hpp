@@ -14,5 +14,9 @@ NcclApi load_nccl(const Settings& settings);
 
 /// `api` must outlive the endpoints.
 Endpoints make_nccl_endpoints(const NcclApi& api, std::span<const Device> devices);
+/// Collective among the processes of `meeting`, whose GPUs must be current. Those with different
+/// labels as `host` talk through NCCL's sockets.
+std::unique_ptr<Endpoint> make_nccl_endpoint(const NcclApi& api, Communicator& meeting,
+                                             const std::string& host);
 
 }  // namespace kingpost::bench

@@ -13,7 +13,9 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Executor> make_gpu_executor(Device device, bool /*cold*/) { refuse(device); }
+std::unique_ptr<Executor> make_gpu_executor(Device device, bool /*cold*/, bool /*eager*/) {
+  refuse(device);
+}
 Endpoints make_bare_endpoints(Device device, int /*ranks*/) { refuse(device); }
 GpuFacts gpu_facts(Device device) { refuse(device); }
 void create_context(Device device) { refuse(device); }

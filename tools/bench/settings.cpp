@@ -28,9 +28,11 @@ void add_placement(CLI::App& app, Settings& settings, Given& given) {
   add_option(app, "--ranks LIST", settings.ranks, list_of(between(1, max_ranks)), "",
              "default: 2,4,8, or the number of GPUs with --device gpus");
   app.add_flag("--processes", settings.processes,
-               "be one CPU rank of a job that a launcher such as mpirun started");
+               "be one rank of a job that a launcher such as mpirun started");
   app.add_flag("--tcp", settings.tcp,
                "the same, with each rank as a host that talks over loopback TCP");
+  add_option(app, "--hosts N", settings.hosts, between(2, max_ranks), "",
+             "the same, with the ranks shared out among N such hosts");
 }
 
 void add_calls(CLI::App& app, Settings& settings, Given& given) {
@@ -48,6 +50,11 @@ void add_calls(CLI::App& app, Settings& settings, Given& given) {
   add_option(app, "--type T", settings.type, up_to(DataType::uint64), "",
              "default: bfloat16 on a GPU, float32 on the CPU");
   add_option(app, "--op OP", settings.op, up_to(Op::max), "sum", "sum, avg, prod, min or max");
+  const auto read_order = [](const std::string& text) {
+    return one_of({"rank", "any"})(text) == "any" ? Order::any : Order::rank;
+  };
+  add_option(app, "--order ORDER", settings.order, read_order, "rank",
+             "of Kingpost's additions: rank or any");
   add_option(app, "--buffers LIST", settings.buffers, list_of(up_to(Buffers::window)),
              "ordinary,window", "");
   add_option(app, "--offset N", settings.offset_count, between<std::size_t>(0), "0",
@@ -71,6 +78,7 @@ void add_method(CLI::App& app, Settings& settings) {
              "timed batches, of which the median counts");
   app.add_flag("--cold", settings.cold,
                "put a plain kernel before each call, and keep the buffers out of L2");
+  app.add_flag("--eager", settings.eager, "issue a GPU's calls one by one, and not as a graph");
   add_option(app, "--late US", settings.late_us, between(0.0, 1e6), "0",
              "hold the last rank back before each call, and give the time beyond that delay");
   add_timeout(app, settings.timeout, 0.001);
@@ -86,18 +94,25 @@ void add_method(CLI::App& app, Settings& settings) {
 
 /// Fills in the defaults that depend on the device.
 void place(const CLI::App& app, const Given& given, Settings& settings) {
-  settings.processes = settings.processes || settings.tcp;
-  require(!settings.processes || given.device.value_or("cpu") == "cpu",
-          std::string(settings.tcp ? "--tcp" : "--processes") + " needs --device cpu");
-  settings.placement = Placement(settings.processes ? "cpu" : given.device);
+  require(!settings.tcp || !settings.hosts, "give either --tcp or --hosts");
+  // Only --hosts makes processes of a GPU's ranks unasked.
+  const bool prefers_cpu = (settings.processes || settings.tcp) && !settings.hosts;
+  settings.processes = settings.processes || settings.tcp || settings.hosts;
+  settings.placement = Placement(prefers_cpu ? given.device.value_or("cpu") : given.device);
   if (app.count("--ranks") == 0 && settings.placement.gpu_for_each_rank) {
     settings.ranks = {settings.placement.most_ranks};
   }
+  if (settings.hosts && app.count("--ranks") == 0 && !settings.placement.gpu_for_each_rank) {
+    settings.ranks = {2 * *settings.hosts};
+  }
+  require(std::ranges::min(settings.ranks) >= settings.hosts.value_or(1),
+          "--hosts: every host needs one of --ranks");
   settings.placement.check_ranks(std::ranges::max(settings.ranks));
   if (settings.on_gpu()) {
     settings.max_blocks = settings.max_blocks.value_or(16);
   } else {
     require(!settings.cold, "--cold needs a GPU");
+    require(!settings.eager, "--eager needs a GPU");
     require(settings.library != "nccl", "NCCL needs a GPU");
     if (app.count("--type") == 0) settings.type = DataType::float32;
     if (app.count("--sizes") == 0) {
@@ -120,7 +135,7 @@ std::vector<std::size_t> series(const Given& given, const std::vector<std::size_
 
 bool suits_bare_kernel(const Settings& settings) {
   using std::ranges::all_of;
-  return settings.on_gpu() && !settings.placement.gpu_for_each_rank &&
+  return settings.on_gpu() && !settings.placement.gpu_for_each_rank && !settings.processes &&
          settings.type == DataType::bfloat16 && settings.op == Op::sum &&
          settings.offset_count == 0 && settings.buffers == std::vector{Buffers::ordinary} &&
          all_of(settings.ranks,

@@ -28,6 +28,10 @@ int calls_in_batch(const Settings& settings, std::size_t bytes) {
   if (!settings.on_gpu()) {
     return static_cast<int>(std::clamp<std::size_t>(8 * mib / (bytes + 1), 2, 200));
   }
+  // A network takes a hundred times as long.
+  if (settings.tcp || settings.hosts) {
+    return static_cast<int>(std::clamp<std::size_t>(16 * mib / (bytes + 1), 2, 50));
+  }
   // A cold batch has two kernels for each call.
   if (bytes <= mib) return settings.cold ? 100 : 200;
   return bytes <= 8 * mib ? 30 : 5;
@@ -106,7 +110,8 @@ class Sweep {
   void set_up() {
     begin_slow_step("allocating buffers");
     const Device device = settings_.placement.devices(team_.size)[team_.rank];
-    executor_ = device.is_cuda() ? make_gpu_executor(device, settings_.cold) : make_cpu_executor();
+    executor_ = device.is_cuda() ? make_gpu_executor(device, settings_.cold, settings_.eager)
+                                 : make_cpu_executor();
     cells_ = plan_cells(settings_, team_);
     std::size_t side_bytes = 0;
     for (const Cell& cell : cells_) {

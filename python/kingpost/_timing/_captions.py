@@ -35,12 +35,18 @@ def conditions(report: Report) -> str:
         if not settings.shares_gpu:
             parts.append("a GPU for each rank")
         parts.append("cold buffers, a kernel between calls" if settings.cold else "warm buffers")
+    if settings.eager:
+        parts.append("without graphs")
+    if settings.order != "rank":
+        parts.append(f"order {settings.order}")
     if settings.host_memory:
         parts.append("through host memory")
     if settings.late:
         parts.append(f"times beyond the {settings.late:g} us by which one rank is late")
     if settings.tcp:
         parts.append("a host for each rank, over loopback TCP")
+    if settings.hosts:
+        parts.append(f"{settings.hosts} hosts, over loopback TCP")
     if settings.max_blocks:
         unit = "threads" if settings.device == "cpu" else "blocks"
         parts.append(f"at most {settings.max_blocks} {unit} a rank")
@@ -59,6 +65,8 @@ def caveats(report: Report) -> list[str]:
     notes = []
     if settings.shares_gpu:
         notes.append("Ranks share one GPU, so these figures say nothing of NVLink bandwidth.")
+    if settings.shares_gpu and settings.processes:
+        notes.append("Processes take turns on a GPU unless MPS is running.")
     if settings.device == "cpu" and any(row.ranks > settings.cores for row in report.rows):
         notes.append("Where ranks outnumber cores, the times mostly measure the scheduler.")
     peer_cells = [row.cell for row in report.rows if row.library == peer]

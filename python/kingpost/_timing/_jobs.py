@@ -48,21 +48,28 @@ def schedule(flags: list[str], peer: str | None, nccl_path: str | None) -> Sched
 
     if peer == "mpi":
         jobs = [_under_mpirun("Kingpost", command, cells, settings, n) for n in settings.ranks]
-    elif settings.processes:
-        launcher = [sys.executable, "-m", "kingpost", "run", "-n"]
-        jobs = [Job("Kingpost", [*launcher, str(n), *command], cells) for n in settings.ranks]
     else:
-        jobs = [Job("Kingpost", command, cells * len(settings.ranks))]
+        jobs = _launched("Kingpost", command, cells, settings)
 
     if peer is None:
         return Schedule(settings, None, jobs)
     if peer == "nccl":
-        version, peer_jobs = _nccl_jobs(command, jobs[0].cells, nccl_path or _find_nccl())
+        version, peer_jobs = _nccl_jobs(command, cells, settings, nccl_path or _find_nccl())
     elif peer == "mpi":
         version, peer_jobs = _mpi_jobs(flags, settings)
     else:
         version, peer_jobs = _gloo_jobs(settings)
     return Schedule(settings, Peer(peer, version), jobs + peer_jobs)
+
+
+def _launched(
+    label: str, command: list[str], cells: int, settings: Settings, tag: str | None = None
+) -> list[Job]:
+    """Thread ranks take one job, and processes one for each number of ranks."""
+    if not settings.processes:
+        return [Job(label, command, cells * len(settings.ranks), tag=tag)]
+    launcher = [sys.executable, "-m", "kingpost", "run", "-n"]
+    return [Job(label, [*launcher, str(n), *command], cells, tag=tag) for n in settings.ranks]
 
 
 def _asks_for_gpu(flag: str) -> bool:
@@ -91,13 +98,16 @@ def _find_nccl() -> str:
     return next((str(path) for path in candidates if path.is_file()), name)
 
 
-def _nccl_jobs(own_command: list[str], cells: int, path: str) -> tuple[str, list[Job]]:
+def _nccl_jobs(
+    own_command: list[str], cells: int, settings: Settings, path: str
+) -> tuple[str, list[Job]]:
     """NCCL reads its settings once, so each set of them needs a process."""
     command = [*own_command, "--library=nccl", f"--nccl={path}"]
-    return _describe(command).version, [
-        Job(f"NCCL ({name} settings)", [*command, f"--nccl-settings={name}"], cells, tag=name)
-        for name in ("default", "tuned")
-    ]
+    jobs = []
+    for name in ("default", "tuned"):
+        label = f"NCCL ({name} settings)"
+        jobs += _launched(label, [*command, f"--nccl-settings={name}"], cells, settings, name)
+    return _describe(command).version, jobs
 
 
 def _mpi_jobs(flags: list[str], settings: Settings) -> tuple[str, list[Job]]:
@@ -123,8 +133,8 @@ def _under_mpirun(label: str, command: list[str], cells: int, settings: Settings
 
 
 def _gloo_jobs(settings: Settings) -> tuple[str, list[Job]]:
-    if settings.late:
-        raise UsageError("--peer gloo does not take --late")
+    if settings.late or settings.hosts:
+        raise UsageError("--peer gloo takes neither --late nor --hosts")
     if importlib.util.find_spec("torch") is None:
         raise UsageError("--peer gloo needs PyTorch: pip install torch")
     for flag, chosen, known in (

@@ -45,6 +45,9 @@ class Settings:
     tcp: bool = False
     late: float = 0
     host_memory: bool = False
+    hosts: int | None = None
+    order: str = "rank"
+    eager: bool = False
 
     @property
     def shares_gpu(self) -> bool:

@@ -10,6 +10,11 @@ _VALUE_FLAGS = {
         "default: gpus with several GPUs, cuda with one, otherwise cpu",
     ),
     "ranks": ("LIST", "default: 2,4,8, or the number of GPUs with --device gpus"),
+    "hosts": (
+        "N",
+        "make the ranks processes, shared out among N hosts that talk over loopback TCP; "
+        "NCCL's too",
+    ),
     "collectives": (
         "LIST",
         "all_reduce, all_gather, reduce_scatter, all_to_all (these four by default), broadcast, "
@@ -21,6 +26,7 @@ _VALUE_FLAGS = {
     "factor": ("N", "its step; default: 2"),
     "type": ("T", "default: bfloat16 on a GPU, float32 on the CPU"),
     "op": ("OP", "sum (default), avg, prod, min or max"),
+    "order": ("ORDER", "of Kingpost's additions: rank (default) or any"),
     "buffers": ("LIST", "ordinary, window; default: both"),
     "offset": ("N", "start the buffers N elements past an aligned address"),
     "counts": ("WHERE", "host (default) or device: where variable counts lie"),
@@ -50,14 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="put a plain kernel before each call, and keep the buffers out of the L2 cache",
     )
     timing.add_argument(
+        "--eager", action="store_true", help="issue a GPU's calls one by one, and not as a graph"
+    )
+    timing.add_argument(
         "--processes",
         action="store_true",
-        help="make CPU ranks processes, not threads; MPI and Gloo as peers imply it",
+        help="make ranks processes, by default on the CPU; MPI and Gloo as peers imply it",
     )
     timing.add_argument(
         "--tcp",
         action="store_true",
-        help="make each CPU rank a host of its own, which talks over loopback TCP; the peer's too",
+        help="the same, with each as a host that talks over loopback TCP; the peer's too",
     )
 
     peers = parser.add_argument_group("what to compare with")
@@ -79,10 +88,7 @@ def executable_flags(args: argparse.Namespace) -> list[str]:
     given = {name: getattr(args, name) for name in _VALUE_FLAGS}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     flags += [f"--variant={variant}" for variant in args.variant or ()]
-    if args.cold:
-        flags.append("--cold")
-    if args.tcp:
-        flags.append("--tcp")
+    flags += [f"--{name}" for name in ("cold", "eager", "tcp") if getattr(args, name)]
     if args.processes or args.peer in ("mpi", "gloo"):
         flags.append("--processes")
     return flags
