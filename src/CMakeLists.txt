@@ -19,7 +19,7 @@ endfunction()
 layer(base settings.cpp system.cpp types.cpp)
 layer(memory segment.cpp CUDA cuda/allocation.cpp cuda/driver.cpp)
 layer(net cipher.cpp control_channel.cpp data_channel.cpp fabric.cpp key.cpp progress_thread.cpp
-      relay.cpp)
+      relay.cpp striped_worker.cpp)
 layer(net/tcp connection.cpp fabric.cpp frames.cpp interfaces.cpp link.cpp node.cpp)
 layer(job blame.cpp failure.cpp failure_text.cpp membership.cpp)
 layer(job/host diagnosis.cpp group.cpp hello.cpp page.cpp paths.cpp socket_exchange.cpp
@@ -36,8 +36,9 @@ layer(backend cpu/backend.cpp cpu/blocks.cpp cpu/pool.cpp cpu/vector_atom.cpp
 layer(engine executor.cpp join.cpp proxy_thread.cpp local/calls.cpp local/executor.cpp
       local/link_check.cpp local/windows.cpp)
 layer(engine/multihost combiner.cpp copies.cpp cpu_steps.cpp device_counts.cpp
-      executor.cpp network_op.cpp proxy.cpp rails.cpp reductions.cpp runner.cpp
-      sequence.cpp staged_copy.cpp CUDA gpu_kernels.cu gpu_steps.cpp)
+      executor.cpp kernel_steps.cpp network_op.cpp proxied_steps.cpp proxy.cpp rails.cpp
+      reductions.cpp runner.cpp sequence.cpp staging.cpp steps.cpp summation.cpp
+      CUDA gpu_kernels.cu gpu_steps.cpp)
 layer(communicator arguments.cpp channels.cpp collectives.cpp communicator.cpp creation.cpp
       failure_guard.cpp inspect.cpp messages.cpp state.cpp window.cpp)
 layer(fused cpu_blocks.cpp interleaved.cpp norm_planner.cpp rms_norm.cpp

@@ -18,6 +18,7 @@ add_executable(kingpost-tests
   support/trial.cpp
   atom/alignment_test.cpp
   atom/arithmetic_test.cpp
+  atom/packing_test.cpp
   communicator/arguments_test.cpp
   communicator/collectives_test.cpp
   communicator/failure_test.cpp
@@ -128,7 +129,8 @@ endif()
 add_test(NAME net COMMAND kingpost-net-tests)
 set_tests_properties(net PROPERTIES TIMEOUT 120)
 
-add_private_tests(kingpost-atom-tests backend/vector_atom_test.cpp support/reference.cpp)
+add_private_tests(kingpost-atom-tests backend/vector_atom_test.cpp engine/packed_piece_test.cpp
+  support/reference.cpp)
 add_test(NAME vector-atom COMMAND kingpost-atom-tests)
 
 add_library(kingpost-fake-nvml MODULE tuning/fake_nvml.cpp)

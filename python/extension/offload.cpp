@@ -9,8 +9,10 @@
 #include <memory>
 #include <numbers>
 
+#include "borrowed_array.hpp"
 #include "endpoint.hpp"
 #include "input_faults.hpp"
+#include "kingpost/detail/inspect.hpp"
 #include "offload/encoder.hpp"
 #include "offload/operations.hpp"
 
@@ -35,6 +37,9 @@ void bind_codec(nb::module_& module) {
       .def("__init__",
            [](Strips* self, Address blocks, Address spills, std::uint32_t block_bytes, int first,
               int count) { new (self) Strips{at(blocks), at(spills), block_bytes, first, count}; });
+  module.def("packed_bytes", [](nb::handle x) {
+    return detail::packed_bytes(BorrowedArray(x, "x").input(Device::cpu()));
+  });
   module.def(
       "offload_survey",
       [](Address weights, std::size_t rows, std::size_t columns) {

@@ -394,6 +394,7 @@ class MoeGroup:
 
 # kingpost.offload passes addresses and streams as integers, and checks them itself.
 
+def packed_bytes(x: _Array) -> int: ...
 def offload_survey(weights: int, rows: int, columns: int) -> tuple[int, int]: ...
 def offload_encode(
     weights: int, rows: int, columns: int, block_bytes: int, spills: int, out: int

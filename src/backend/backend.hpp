@@ -38,6 +38,15 @@ inline constexpr std::size_t message_limit = 1024;
 inline constexpr std::array collective_lanes = {0};
 constexpr int message_lane(int peer, bool receiving) { return 1 + 2 * peer + (receiving ? 1 : 0); }
 
+/// Blocks with other work, which join an exchange's in one kernel since each may wait for the
+/// other.
+struct Companion {
+  /// For few messages and for all. They take an exchange's argument, and then this one.
+  std::array<const void*, 2> kernels;
+  const void* argument;
+  int blocks;
+};
+
 struct ExchangeWork {
   Operation operation = Operation::exchange;
   /// Receiving links first.
@@ -48,6 +57,10 @@ struct ExchangeWork {
   AtomKind atom = AtomKind::registers;
   /// Only whether it is `at_end` counts: an exchange never admits the kernel after it.
   Admission admission = Admission::at_end;
+  /// Messages of this size or more are packed, if their type allows that.
+  std::size_t least_packed_bytes = ~std::size_t{0};
+  /// Only on a GPU.
+  const Companion* companion = nullptr;
 
   [[nodiscard]] std::vector<int> lanes() const {
     std::vector<int> all;

@@ -72,6 +72,8 @@ void set(Settings& settings, std::string_view key, std::string_view name, std::s
         choose<bool>(name, value, {{"device", false}, {"host", true}}).value_or(false);
   } else if (key == "guards") {
     settings.guards = choose<bool>(name, value, {{"0", false}, {"1", true}}).value_or(true);
+  } else if (key == "pack") {
+    settings.pack = choose<bool>(name, value, {{"0", false}, {"1", true}});
   } else if (key == "spread_rows") {
     settings.spread_rows = choose<bool>(name, value, {{"0", false}, {"1", true}});
   } else if (key == "blocks") {
@@ -139,7 +141,7 @@ const char* name_of(AtomKind atom) {
 Settings Settings::from_environment() {
   Settings settings;
   for (const std::string key :
-       {"mode", "hops", "direction", "dependent_launch", "atom", "memory"}) {
+       {"mode", "hops", "direction", "dependent_launch", "atom", "memory", "pack"}) {
     std::string name = "KINGPOST_" + key;
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
     if (const auto value = variable(name.c_str()); !value.empty()) set(settings, key, name, value);
@@ -162,6 +164,7 @@ const char* Settings::first_difference(const Settings& other) const {
   if (hops != other.hops) return "KINGPOST_HOPS";
   if (direction != other.direction) return "KINGPOST_DIRECTION";
   if (host_memory != other.host_memory) return "KINGPOST_MEMORY";
+  if (pack != other.pack) return "KINGPOST_PACK";
   return nullptr;
 }
 
@@ -218,6 +221,13 @@ HostSettings HostSettings::from_environment() {
   });
   read("KINGPOST_ENCRYPT", [&](const char* name, std::string_view value) {
     settings.encrypts = choose<bool>(name, value, {{"0", false}, {"1", true}}).value_or(true);
+  });
+  read("KINGPOST_TCP_THREADS", [&](const char* name, std::string_view value) {
+    if (value == "auto") return;
+    settings.tcp_threads = parse_number<int>(value).value_or(-1);
+    if (settings.tcp_threads < 0 || settings.tcp_threads > tcp_thread_limit) {
+      refuse(name, ": \"", value, "\" is not auto, or a number from 0 to ", tcp_thread_limit);
+    }
   });
   read("KINGPOST_GPUDIRECT", [&](const char* name, std::string_view value) {
     settings.gpudirect = choose<bool>(name, value, {{"0", false}, {"1", true}});

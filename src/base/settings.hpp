@@ -29,6 +29,8 @@ struct Settings {
   std::optional<int> chunk_bytes;
   /// Whether the fused norm spreads a row of packets over several blocks.
   std::optional<bool> spread_rows;
+  /// Whether floats are packed on PCIe and over TCP: all that can be, or none.
+  std::optional<bool> pack;
   /// False only in the benchmark. No variable sets it.
   bool guards = true;
   /// Keeps a GPU communicator's workspace in pinned host memory.
@@ -47,6 +49,8 @@ enum class ExchangePlan : std::uint8_t { automatic, one_shot, two_shot, ring, tr
 
 enum class Transport : std::uint8_t { automatic, tcp, ucx };
 
+inline constexpr int tcp_thread_limit = 7;
+
 /// For ranks that may be on several hosts.
 struct HostSettings {
   /// This rank's label, or empty.
@@ -62,6 +66,8 @@ struct HostSettings {
   bool encrypts = true;
   /// The value of UCX_NET_DEVICES, which TCP heeds too.
   std::string interfaces;
+  /// The further threads, each with its own connections, that share a process's long pieces.
+  std::optional<int> tcp_threads;
   std::optional<bool> gpudirect;
   /// Has a CPU communicator use the queue, thread and staging that a GPU's does.
   bool proxied = false;

@@ -1,6 +1,7 @@
 #include "base/system.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -48,6 +49,11 @@ std::string random_token() {
   std::string token;
   for (const std::uint8_t digit : digits) token += "0123456789abcdef"[digit % 16];
   return token;
+}
+
+int usable_cores() {
+  cpu_set_t cores = {};
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 std::size_t descriptor_limit() {

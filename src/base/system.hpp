@@ -40,6 +40,9 @@ std::string random_token();
 
 std::size_t host_page_bytes();
 
+/// Those that this thread may run on.
+int usable_cores();
+
 /// What `ulimit -n` gives.
 std::size_t descriptor_limit();
 

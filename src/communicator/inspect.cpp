@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "communicator/inspect.hpp"
 #include "communicator/state.hpp"
+#include "kingpost/atom/packed_tile.hpp"
 #include "tuning/choice.hpp"
 
 namespace kingpost::detail {
@@ -29,6 +30,33 @@ std::vector<std::string> available_atoms(const Communicator& communicator) {
   const CommunicatorState::Use executor(communicator);
   for (const AtomKind atom : executor->local().backend().atoms()) names.emplace_back(name_of(atom));
   return names;
+}
+
+namespace {
+
+template <int Blocks>
+std::size_t packed_bytes(const std::byte* data, std::size_t bytes) {
+  std::array<std::byte, PackedBlock::room_bytes> scratch = {};
+  const TileMover mover(scratch.data());
+  PackedTile<Blocks> tile = {};
+  std::size_t total = bytes % tile.bytes;
+  for (std::size_t offset = 0; offset + tile.bytes <= bytes; offset += tile.bytes) {
+    mover.load(tile, data + offset, tile.bytes);
+    mover.pack(tile, [&](int /*block*/, std::uint32_t size) -> std::byte* {
+      total += TileMover::in_units(size);
+      return nullptr;
+    });
+  }
+  return total;
+}
+
+}  // namespace
+
+std::size_t packed_bytes(ConstArray array) {
+  const int blocks = blocks_in_tile(array.type);
+  if (blocks == 0) return array.bytes();
+  const auto* const data = static_cast<const std::byte*>(array.data);
+  return blocks == 1 ? packed_bytes<1>(data, array.bytes()) : packed_bytes<2>(data, array.bytes());
 }
 
 std::string last_modes(const Communicator& communicator) {

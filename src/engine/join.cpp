@@ -1,6 +1,7 @@
 #include "engine/join.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "engine/multihost/executor.hpp"
 #include "job/rendezvous/rank_info.hpp"
@@ -88,6 +89,18 @@ Failure current_problem(const HostMap& hosts, int rank) {
   }
 }
 
+/// A GPU's rank gets the cores that it and its proxy leave, while their connections take no more
+/// than half of its descriptors. A CPU's ranks need their cores.
+int spare_tcp_threads(const std::vector<RankInfo>& infos, const RankInfo& own) {
+  if (!own.on_gpu) return 0;
+  const auto on_machine = std::ranges::count(infos, own.scope, &RankInfo::scope);
+  const auto cores =
+      std::min<std::int64_t>(usable_cores(), std::thread::hardware_concurrency() / on_machine);
+  const auto connections = static_cast<std::int64_t>(
+      std::min<std::uint64_t>(own.descriptor_limit / 2 / infos.size(), 8));
+  return static_cast<int>(std::clamp<std::int64_t>(std::min(cores, connections) - 2, 0, 3));
+}
+
 void check_reach(MultiHostGroup& network) {
   try {
     network.connect();
@@ -117,6 +130,8 @@ std::unique_ptr<Executor> join(Rendezvous& rendezvous, std::optional<Device> dev
     return join_host(rendezvous, infos, key, device, options);
   }
 
+  if (!settings.tcp_threads)
+    settings.tcp_threads = spare_tcp_threads(infos, infos[rendezvous.rank]);
   std::unique_ptr<LocalExecutor> local;
   std::unique_ptr<net::Worker> data;
   std::unique_ptr<net::Worker> control;

@@ -124,7 +124,7 @@ class RmsNorm final : public FusedOperation {
       const Array sum(scratch.gathered, std::min(most, x_.count - first), x_.type);
       sequence.run({collectives::all_reduce, Parts::slice(x_, first, sum.count), sum});
       // That call adds its ranks again, so all but one give -0, which changes no sum.
-      if (sequence.local.members().rank() != 0) {
+      if (sequence.network.hosts().index_of(sequence.network.rank()) != 0) {
         const multihost::Move zeros = {
             .from = {},
             .to = {scratch.gathered},
@@ -136,8 +136,8 @@ class RmsNorm final : public FusedOperation {
       const RmsNorm rows(sum, Parts::slice(residual_, first, sum.count), weight_,
                          Parts::slice(out_, first, sum.count), options_);
       const std::array own = rows.buffers();
-      rows.run(sequence.local, {operation, sum.type, sum.bytes(), own, sequence.head.stream,
-                                sequence.head.max_blocks});
+      rows.run(sequence.local(), {operation, sum.type, sum.bytes(), own, sequence.head.stream,
+                                  sequence.head.max_blocks});
       first += sum.count;
     } while (first < x_.count);
   }

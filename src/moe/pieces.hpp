@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kingpost/atom/formats.hpp"
-#include "moe/warp.hpp"
+#include "kingpost/detail/warp.hpp"
 
 namespace kingpost::detail::mixture {
 

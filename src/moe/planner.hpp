@@ -11,8 +11,8 @@
 
 #include <cstdint>
 
+#include "kingpost/detail/warp.hpp"
 #include "moe/placement.hpp"
-#include "moe/warp.hpp"
 
 namespace kingpost::detail::mixture {
 

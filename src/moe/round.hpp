@@ -8,10 +8,10 @@
 #include <cstdint>
 
 #include "kingpost/detail/team.hpp"
+#include "kingpost/detail/warp.hpp"
 #include "kingpost/protocol/header.hpp"
 #include "kingpost/protocol/session.hpp"
 #include "moe/placement.hpp"
-#include "moe/warp.hpp"
 
 namespace kingpost::detail::mixture {
 

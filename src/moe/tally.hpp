@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kingpost/detail/warp.hpp"
 #include "moe/placement.hpp"
-#include "moe/warp.hpp"
 
 namespace kingpost::detail::mixture {
 

@@ -17,7 +17,7 @@ ControlChannel::ControlChannel(std::unique_ptr<Worker> worker, std::vector<std::
                                int rank)
     : rank_(rank),
       links_(addresses.size()),
-      thread_(process_shared<ProgressThread>("")),
+      thread_(process_shared<ProgressThread>("control", +"kingpost-ctl")),
       worker_(std::move(worker)) {
   for (Link& link : links_) link.peer.last_heard = Clock::now();
   worker_->introduce(std::move(addresses), *this);

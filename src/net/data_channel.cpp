@@ -106,12 +106,15 @@ bool DataChannel::arrive(const Incoming& incoming) {
 bool DataChannel::deliver(const Posted& posted, const Incoming& incoming) {
   const Envelope& envelope = incoming.envelope;
   Transfer& transfer = *posted.transfer;
-  if (envelope.words != transfer.envelope.words || incoming.bytes != transfer.bytes ||
+  const bool may_be_shorter = Tag::of(envelope.words).plain_bytes != 0;
+  if (envelope.words != transfer.envelope.words || incoming.bytes > transfer.bytes ||
+      (incoming.bytes < transfer.bytes && !may_be_shorter) ||
       (posted.direct && !incoming.is_claim)) {
     transfer.unexpected = envelope.words;
     transfer.state = Transfer::State::unlike;
     return false;
   }
+  transfer.bytes = incoming.bytes;
   if (incoming.is_claim) {
     worker_->fetch(incoming.data, posted.transfer);
     return true;

@@ -25,12 +25,14 @@ struct Tag {
   /// The whole message that the piece is from.
   std::uint64_t count = 0;
   DataType type = DataType::bits8;
+  /// The piece's size if it may arrive shorter, because it is packed. Otherwise 0.
+  std::uint64_t plain_bytes = 0;
 
   [[nodiscard]] std::array<std::uint64_t, 5> words() const {
-    return {epoch, digest, count, static_cast<std::uint64_t>(type)};
+    return {epoch, digest, count, static_cast<std::uint64_t>(type), plain_bytes};
   }
   static Tag of(const std::array<std::uint64_t, 5>& words) {
-    return {words[0], words[1], words[2], static_cast<DataType>(words[3])};
+    return {words[0], words[1], words[2], static_cast<DataType>(words[3]), words[4]};
   }
 };
 
@@ -49,6 +51,11 @@ class DataChannel final : private Worker::Listener, Immovable {
   std::shared_ptr<Transfer> receive(int peer, int lane, const Tag& label, void* data,
                                     std::size_t bytes, bool direct);
   bool progress() { return worker_ && worker_->progress(); }
+  /// Ends the transfers that need nothing more of a peer, and brings the counts of pieces up to
+  /// date.
+  void settle() {
+    if (worker_) worker_->settle();
+  }
 
   /// Names the collective that begins, so that pieces of another with its number are noticed.
   void begin(std::uint64_t epoch, std::uint64_t digest);

@@ -9,7 +9,7 @@
 namespace kingpost::detail::net {
 
 /// Changes with any message, and with how a call is cut into them.
-inline constexpr std::uint16_t network_version = 4;
+inline constexpr std::uint16_t network_version = 5;
 /// The longest payload of one message.
 inline constexpr std::size_t payload_limit = std::size_t{256} << 10;
 inline constexpr std::size_t address_limit = 8192;
@@ -43,10 +43,11 @@ struct Envelope {
 };
 static_assert(std::has_unique_object_representations_v<Envelope>);
 
-/// The coroutines that share a transfer, each with a lane of its own.
-inline constexpr int strands = 4;
-/// The collectives' lanes come first, and then those of sends and receives.
-inline constexpr int lane_count = 2 * strands;
+/// The most coroutines that share a transfer, each with a lane of its own.
+inline constexpr int strand_limit = 8;
+/// The lanes of a collective's two ops come first, and then those of sends and receives.
+inline constexpr int first_message_lane = 2 * strand_limit;
+inline constexpr int lane_count = first_message_lane + strand_limit;
 
 /// Whether its source is a rank of this communicator, and its payload is within the limit.
 inline bool is_well_formed(const Envelope& envelope, std::size_t payload_bytes, int ranks) {

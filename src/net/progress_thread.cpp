@@ -7,9 +7,9 @@
 
 namespace kingpost::detail::net {
 
-ProgressThread::ProgressThread() : wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+ProgressThread::ProgressThread(const char* name) : wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wakeup_) throw_system_error("make an eventfd");
-  thread_ = start_quiet_thread("kingpost-ctl", [this] { run(); });
+  thread_ = start_quiet_thread(name, [this] { run(); });
 }
 
 ProgressThread::~ProgressThread() {

@@ -1,4 +1,5 @@
-// The thread that serves all control channels of a process. It sleeps until one has work.
+// A thread that serves all control channels of a process, or one stripe of all its data channels.
+// It sleeps until one has work.
 #pragma once
 
 #include <atomic>
@@ -30,7 +31,7 @@ class ProgressThread : Immovable {
     ~Client() = default;
   };
 
-  ProgressThread();
+  explicit ProgressThread(const char* name);
   ~ProgressThread();
 
   void add(Client& client);

@@ -103,6 +103,8 @@ class Worker : Immovable {
   [[nodiscard]] virtual bool is_connected(int /*peer*/) const { return false; }
   /// Returns whether anything happened.
   virtual bool progress() = 0;
+  /// Like `progress`, but it first waits for what the worker's own threads have been given.
+  virtual void settle() {}
   /// A descriptor that becomes readable when `progress` has work, or -1 if it has some now.
   virtual int arm() = 0;
 };

@@ -1,7 +1,5 @@
 #include "offload/encoder.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -12,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/system.hpp"
 #include "base/text.hpp"
 
 namespace kingpost::detail::offload {
@@ -26,8 +25,7 @@ constexpr std::size_t spill_penalty = 3;
 void on_strips(std::size_t rows, std::size_t columns,
                const std::function<void(std::size_t)>& visit) {
   constexpr std::size_t weights_a_thread = 1 << 18;
-  cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const int cores = usable_cores();
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t strip = 0; (strip = next++) < strips_in(rows);) visit(strip);
@@ -92,20 +90,17 @@ class Block {
     std::memcpy(out + bases_offset, bases_.data(), bases_.size());
     std::byte* exception = out + exceptions_offset;
     for (int lane = 0; lane < block_lanes; ++lane) {
-      for (int byte = 0; byte < 4; ++byte) {
-        std::array<unsigned, 8> codes = {};
-        for (int q = 0; q < 8; ++q) {
-          const unsigned base = bases_[row_of(lane, 4 * q + byte)];
-          const unsigned exponent = exponent_of(at(lane, 4 * q + byte));
-          codes[q] = std::min(exponent - base, escape_code);
-          if (codes[q] == escape_code) *exception++ = std::byte(exponent ^ (base + escape_code));
-        }
-        const std::array tops = {codes[6] & 3, codes[7] & 3, codes[6] >> 2 | codes[7] >> 2 << 1};
-        for (std::size_t plane = 0; plane < 3; ++plane) {
-          out[codes_offset + (plane * block_lanes + lane) * 4 + byte] =
-              std::byte(codes[2 * plane] | codes[2 * plane + 1] << 3 | tops[plane] << 6);
-        }
+      LaneBytes exponents = {};
+      for (int i = 0; i < lane_weights; ++i) {
+        exponents.words[i / 4] |= static_cast<std::uint32_t>(exponent_of(at(lane, i))) << i % 4 * 8;
       }
+      const ByteEncoder encoder(exponents, PackedLane::bases_of(out + bases_offset, lane));
+      const CodePlanes planes = encoder.planes();
+      for (std::size_t i = 0; i < 3; ++i) {
+        store_value(out + codes_offset + (i * block_lanes + lane) * 4, planes.words[i]);
+      }
+      encoder.write_exceptions(exception);
+      exception += count_bits(encoder.escapes());
     }
   }
 

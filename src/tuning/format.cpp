@@ -163,6 +163,8 @@ class Parser {
       table_.origin = {value, line};
     } else if (key == "max_blocks") {
       table_.max_blocks = count(key, value, block_limit);
+    } else if (key == "pack_from") {
+      if (value != "never") table_.pack_from_bytes = size(key, value);
     } else {
       table_.workspace_bytes = size(key, value);
       if (table_.workspace_bytes < mib || table_.workspace_bytes > 1024 * mib) {
@@ -172,7 +174,8 @@ class Parser {
   }
 
   void take_columns(const Words& words) {
-    for (std::size_t key = 0; key < keys_.size(); ++key) {
+    // The last may be left out.
+    for (std::size_t key = 0; key + 1 < keys_.size(); ++key) {
       if (key_lines_[key] == 0) refuse("the head above this line lacks ", keys_[key]);
     }
     Words known = plan_columns();
@@ -221,9 +224,9 @@ class Parser {
   }
 
   Table& table_;
-  const Words keys_ = {"topology", "hardware", "origin", "max_blocks", "workspace"};
+  const Words keys_ = {"topology", "hardware", "origin", "max_blocks", "workspace", "pack_from"};
   bool has_version_ = false;
-  std::array<int, 5> key_lines_ = {};
+  std::array<int, 6> key_lines_ = {};
   Words columns_;
   std::array<std::array<int, max_ranks + 1>, operations.size()> row_lines_ = {};
 };

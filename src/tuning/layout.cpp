@@ -33,16 +33,18 @@ std::optional<Workspace> divide(const Machine& machine, std::size_t ranks, std::
   std::size_t slot_bytes = round_down((spare - messages_bytes) / 6 / ranks, packet_slot_step);
   if (on_cpu) slot_bytes = std::min<std::size_t>(slot_bytes, 64 << 10);
   const std::size_t pair_bytes = messages_bytes / ranks;
+  const std::size_t padded_step =
+      ring_slot_step + (machine.has_pcie_links() ? ring_slot_step / 16 : 0);
   const std::size_t rings =
-      std::clamp<std::size_t>(pair_bytes / (grain_bytes + ring_slots * ring_slot_step), 1,
+      std::clamp<std::size_t>(pair_bytes / (grain_bytes + ring_slots * padded_step), 1,
                               std::min<std::size_t>(teams, ring_limit));
   if (slot_bytes == 0 || pair_bytes / rings < std::size_t{grain_bytes} * (ring_slots + 1)) {
     return std::nullopt;
   }
   const std::size_t slot_room = std::min<std::size_t>(
       round_down((pair_bytes / rings - grain_bytes) / ring_slots, grain_bytes), 128 << 10);
-  const std::size_t ring_slot_bytes =
-      slot_room < ring_slot_step ? slot_room : round_down(slot_room, ring_slot_step);
+  const std::size_t steps = slot_room / padded_step;
+  const std::size_t ring_slot_bytes = steps == 0 ? slot_room : steps * ring_slot_step;
   // A GPU's team takes 4 KiB of packets at once, but on PCIe their flags soon cost more than a
   // fence. A CPU's fence is free, and waking a thread for another stripe is not.
   const std::size_t gpu_packet_bytes = machine.topology == Topology::host_memory ? 1024 : 4096;
@@ -72,7 +74,8 @@ std::optional<Workspace> divide(const Machine& machine, std::size_t ranks, std::
                    .least_stripe_bytes = narrow(least_stripe_bytes),
                    .stripe_packet_limit_bytes = narrow(packet_limit_bytes),
                    .rings = static_cast<int>(rings),
-                   .ring_fraction = narrow(divide_up(1 << 20, rings))};
+                   .ring_fraction = narrow(divide_up(1 << 20, rings)),
+                   .ring_padding_bytes = narrow(steps * (padded_step - ring_slot_step))};
 }
 
 }  // namespace

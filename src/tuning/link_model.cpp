@@ -22,10 +22,15 @@ constexpr std::array<const char*, 5> exchange_names = {"", "one-shot", "two-shot
 
 }  // namespace
 
-DataType partial_type(DataType type, Order order) {
+DataType partial_type(DataType type, Order order, bool has_lone_ranks) {
+  if (has_lone_ranks) return type;
   // bfloat16 has float32's range, so its partial sums lose digits but do not overflow.
   if (type == DataType::bfloat16 && order == Order::any) return type;
   return type <= DataType::float8_e5m2 && type != DataType::float64 ? DataType::float32 : type;
+}
+
+Order order_of_hosts(DataType type, DataType partial, Order order) {
+  return partial == partial_type(type, Order::any) ? order : Order::rank;
 }
 
 int rails_for(std::size_t partial_bytes, int fewest_ranks) {
@@ -87,9 +92,11 @@ std::string describe_model(int ranks_per_host, bool rdma, DataType type, Order o
     table += text("\n", std::setw(5), hosts * ranks_per_host, std::setw(6), hosts);
     for (const int shift : size_shifts) {
       const std::size_t bytes = std::size_t{1} << shift;
-      const std::size_t partial_bytes = bytes / size_of(type) * size_of(partial_type(type, order));
+      const DataType partial = partial_type(type, order, ranks_per_host == 1);
+      const std::size_t partial_bytes = bytes / size_of(type) * size_of(partial);
       const int rails = rails_for(partial_bytes, ranks_per_host);
-      const RailLoad load = {hosts, partial_bytes / rails, bytes / rails, order};
+      const RailLoad load = {hosts, partial_bytes / rails, bytes / rails,
+                             order_of_hosts(type, partial, order)};
       const ExchangePlan exchange = choose_exchange(load, link);
       const double within = static_cast<double>(partial_bytes + bytes) * (ranks_per_host - 1) /
                             ranks_per_host / local_bytes_per_second;

@@ -43,6 +43,9 @@ int rails_for(std::size_t partial_bytes, int fewest_ranks);
 std::string describe_model(int ranks_per_host, bool rdma, DataType type, Order order);
 
 /// The type in which hosts hand each other partial results.
-DataType partial_type(DataType type, Order order);
+/// If every host has one rank, its partial result is that rank's input as it stands.
+DataType partial_type(DataType type, Order order, bool has_lone_ranks = false);
+/// Rings and trees round each partial sum to its type, which must be wide enough for that.
+Order order_of_hosts(DataType type, DataType partial, Order order);
 
 }  // namespace kingpost::detail

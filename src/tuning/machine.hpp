@@ -37,6 +37,11 @@ struct Machine {
   const Table* table = nullptr;
   /// The most blocks that a rank gets unless it asks for a number.
   int default_block_capacity = block_capacity;
+
+  /// Only there can data be packed.
+  [[nodiscard]] bool has_pcie_links() const {
+    return topology == Topology::host_memory || (topology == Topology::peer_gpus && !gpus.nvlink);
+  }
 };
 
 }  // namespace kingpost::detail

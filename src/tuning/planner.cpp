@@ -5,6 +5,7 @@
 #include <bit>
 #include <limits>
 
+#include "kingpost/atom/packed_tile.hpp"
 #include "kingpost/protocol/roles.hpp"
 #include "kingpost/protocol/staging_plan.hpp"
 #include "tuning/layout.hpp"
@@ -112,6 +113,15 @@ Planner::Limits Planner::limits(const Collective& collective, const Tuning& tuni
   limits.packet_bytes = std::min(limits.packet_bytes, capacity);
   limits.direct_packet_bytes = std::min(limits.direct_packet_bytes, limits.packet_bytes);
   return limits;
+}
+
+std::size_t Planner::least_packed_bytes() const {
+  if (!machine_.has_pcie_links() || settings_.pack == false) return unlimited;
+  return settings_.pack ? 0 : machine_.table->pack_from_bytes.value_or(unlimited);
+}
+
+std::size_t Planner::least_packed_message_bytes() const {
+  return workspace_.ring_padding_bytes == 0 ? unlimited : least_packed_bytes();
 }
 
 std::vector<std::size_t> Planner::thresholds(const Collective& collective) const {
@@ -265,12 +275,21 @@ void Planner::plan_streaming(const Tuning& tuning, CollectiveWork& work) const {
   launch.atom = takes_tuned ? tuned : atom();
 
   const StagingCells cells(call, ranks);
-  const std::size_t block_room =
+  std::size_t block_room =
       staging_bytes(workspace_) / launch.blocks / 2 / (cells.first_hop + cells.relay);
+  // Whole tiles, where there is room for one.
+  constexpr std::size_t tile_bytes = 4096;
+  const bool is_long = call.signature.variable ? least_packed_bytes() != unlimited
+                                               : call.bytes >= least_packed_bytes();
+  call.plan.packs = work.may_pack && is_long && blocks_in_tile(call.signature.type) != 0 &&
+                    block_room / 17 * 16 >= tile_bytes;
+  if (call.plan.packs) block_room = block_room / 17 * 16;
+  const std::size_t least_chunk = call.plan.packs ? tile_bytes : grain_bytes;
   // Teams are a power of two, to divide a block's warps, and each needs a chunk of a few rows.
   const std::size_t wanted_teams = settings_.teams.value_or(long_staged ? tuning.staged.teams : 1);
-  const std::size_t teams = std::bit_floor(
-      std::clamp<std::size_t>(std::min(wanted_teams, block_room / 1024), 1, machine_.teams));
+  const std::size_t teams = std::bit_floor(std::clamp<std::size_t>(
+      std::min(wanted_teams, block_room / std::max<std::size_t>(least_chunk, 1024)), 1,
+      machine_.teams));
   std::size_t chunk = long_staged ? tuning.staged.step_bytes / cells.first_hop / teams : unlimited;
   // On one GPU a step's size keeps the cells of all pairs in the cache. Uneven pairs leave cells
   // part empty, and with a root fewer pairs have data.
@@ -283,10 +302,8 @@ void Planner::plan_streaming(const Tuning& tuning, CollectiveWork& work) const {
   chunk = std::min(chunk, block_room / teams);
 
   call.plan.team_shift = static_cast<std::uint8_t>(std::countr_zero(teams));
-  // Whole tiles, where there is room for one.
-  constexpr std::size_t tile_bytes = 4096;
   call.plan.chunk_bytes = static_cast<std::uint32_t>(std::max<std::size_t>(
-      round_down(chunk, chunk >= tile_bytes ? tile_bytes : grain_bytes), grain_bytes));
+      round_down(chunk, chunk >= tile_bytes ? tile_bytes : grain_bytes), least_chunk));
   call.plan.block_fraction = fraction_of(launch.blocks);
   call.plan.team_fraction = fraction_of(launch.blocks * static_cast<int>(teams));
 }

@@ -30,6 +30,9 @@ class Planner {
   /// The sizes at which a collective's plan changes.
   [[nodiscard]] std::vector<std::size_t> thresholds(const Collective& collective) const;
 
+  /// The least size of a message that is packed, if its type allows that.
+  [[nodiscard]] std::size_t least_packed_message_bytes() const;
+
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] AtomKind atom() const { return atoms_.front(); }
 
@@ -42,6 +45,7 @@ class Planner {
 
   [[nodiscard]] Limits limits(const Collective& collective, const Tuning& tuning,
                               std::size_t bytes) const;
+  [[nodiscard]] std::size_t least_packed_bytes() const;
   /// The most bytes between this rank and a peer, if a packet kernel could take the call.
   [[nodiscard]] std::optional<std::size_t> longest_pair(const CollectiveWork& work) const;
   void plan_packets(std::size_t pair_bytes, CollectiveWork& work) const;

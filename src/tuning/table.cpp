@@ -45,6 +45,7 @@ std::uint64_t digest_of(const Table& table) {
   };
   add("max_blocks", table.max_blocks);
   add("workspace", table.workspace_bytes);
+  if (table.pack_from_bytes) add("pack_from", *table.pack_from_bytes);
   using enum Operation;
   for (const Operation operation : {all_reduce, all_gather, reduce_scatter, all_to_all}) {
     for (int ranks = 1; ranks <= max_ranks; ++ranks) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -81,6 +82,8 @@ struct Table {
   int max_blocks = 0;
   /// For every 16 ranks.
   std::size_t workspace_bytes = 0;
+  /// From this size on, staged calls and messages are packed. Without it, none is.
+  std::optional<std::size_t> pack_from_bytes;
   std::vector<Tuning> rows;
 
   [[nodiscard]] bool is_for_gpus() const { return topology.value != "cpu"; }

@@ -71,6 +71,8 @@ struct CollectiveWork {
   std::vector<std::int64_t> embedded_counts;
   /// If parts are interleaved: a number of bytes that divides every run.
   std::size_t grain_of_runs = 0;
+  /// Whether the kernel that will run it has a form that packs.
+  bool may_pack = false;
 };
 
 /// Fills in all of `work` but its windows and its plan.

@@ -51,6 +51,52 @@ KINGPOST_TEST(Hosts, EveryTypeAndOperatorAddsInHostOrder, on::hosts) {
   }
 }
 
+KINGPOST_TEST(Hosts, TheDeviceAddsEveryTypeOfALongCall,
+              on::cpu_host_threads | on::gpu_host_threads) {
+  // Hosts of one rank send their elements as they are.
+  for (const char* const labels : {"abc", "aab"}) {
+    Job job = on_hosts(labels);
+    // A long call is one that outgrows the scratch.
+    if (!backend.gpu) job.options.workspace_bytes = mebibyte;
+    run(backend, job, [](Rank& rank) {
+      for (int index = 0; index < static_cast<int>(DataType::bits8); ++index) {
+        const auto type = static_cast<DataType>(index);
+        const std::size_t count = (rank.backend().gpu ? 600'000 : 70'000) / size_of(type) + 1;
+        for (const Op op : {Op::sum, Op::avg, Op::prod, Op::min, Op::max}) {
+          check(rank, {.operation = reductions[(index + static_cast<int>(op)) % reductions.size()],
+                       .count = count,
+                       .type = type,
+                       .op = op,
+                       .root = 2,
+                       .x_shift = 1});
+        }
+      }
+    });
+  }
+}
+
+KINGPOST_TEST(Hosts, OfOneRankSendBfloat16AsItIs, on::hosts) {
+  const ScopedVariable plain("KINGPOST_PACK", "0");
+  run(backend, on_hosts("abc"), [](Rank& rank) {
+    constexpr std::size_t count = 600'000;
+    const double sent =
+        bytes_sent(rank, [&] { check(rank, {.count = count, .type = DataType::bfloat16}); });
+    EXPECT_NEAR(sent / (2 * count), 4.0 / 3, 0.01);
+  });
+}
+
+KINGPOST_TEST(Hosts, RanksMayDifferInTheirTcpThreads, on::cpu_host_processes) {
+  run_unjoined(backend, 3, [](const Seat& seat, Engine& engine) {
+    const ScopedVariable threads("KINGPOST_TCP_THREADS", std::array{"3", "0", "1"}[seat.index()]);
+    const ScopedVariable host("KINGPOST_HOST_ID", std::array{"a", "b", "c"}[seat.index()]);
+    Rank rank(seat, engine, init(Device::cpu(), {.timeout = usual_timeout}));
+    for (const Operation operation : collectives) {
+      check(rank, {.operation = operation, .count = scaled(2'000'001U, 300'001U), .root = 2});
+    }
+    rank.meet();
+  });
+}
+
 KINGPOST_TEST(Hosts, LongCallsStreamThroughASmallWorkspace, on::hosts) {
   for (const char* const labels : {"ab", "aabb", "ababa", "abcc"}) {
     Job job = on_hosts(labels);
@@ -90,7 +136,7 @@ KINGPOST_TEST(Hosts, TwoOfTwoAndOfFourRanksReplayEveryCollective,
   }
 }
 
-KINGPOST_TEST(Hosts, RingsAndTreesAreExactForIntegers, on::cpu_host_processes) {
+KINGPOST_TEST(Hosts, RingsAndTreesAreExactForIntegers, on::hosts) {
   for (const char* const exchange : {"ring", "tree"}) {
     const ScopedVariable forced("KINGPOST_EXCHANGE", exchange);
     for (const char* const labels : {"ab", "abca", "abcde"}) {
@@ -100,7 +146,8 @@ KINGPOST_TEST(Hosts, RingsAndTreesAreExactForIntegers, on::cpu_host_processes) {
               rank,
               {.count = count, .type = DataType::int32, .op = Op::avg, .in_place = count != 3},
               rank.next_seed());
-          trial.issue({.order = Order::any});
+          trial.issue({.stream = rank.on_stream().stream, .order = Order::any});
+          rank.finish();
           trial.verify();
         }
         // Rank order takes neither.
@@ -132,6 +179,7 @@ KINGPOST_TEST(Hosts, LongCallsSendWithinFivePercentOfTheLowerBound, on::cpu_host
 
 KINGPOST_TEST(Hosts, AnyOrderHalvesTheBytesOfBfloat16, on::hosts) {
   const ScopedVariable forced("KINGPOST_EXCHANGE", "one_shot");
+  const ScopedVariable plain("KINGPOST_PACK", "0");
   run(backend, on_hosts("aabb"), [](Rank& rank) {
     const auto sum = [&](Order order) {
       const Buffer x(

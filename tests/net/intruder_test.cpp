@@ -7,6 +7,7 @@
 #include "job/multihost/group.hpp"
 #include "job/rendezvous/server.hpp"
 #include "net/fabric.hpp"
+#include "net/striped_worker.hpp"
 #include "remote/target.hpp"
 #include "support/clock.hpp"
 #include "support/errors.hpp"
@@ -93,7 +94,10 @@ KINGPOST_TEST(Intruder, WithoutTheKeyTouchesNothing, on::cpu_host_processes) {
     const detail::RankAddresses& victim = network.job.contacts[1];
     Deaf deaf;
     const auto worker = net::open_fabric(settings)->make_worker(net::Role::control);
-    worker->introduce({victim.control_address, victim.data_address}, deaf);
+    const auto stripes = detail::decode<net::StripeAddresses>(victim.data_address, 1);
+    const bool over_tcp = victim.transport == detail::Transport::tcp;
+    worker->introduce(
+        {victim.control_address, over_tcp ? stripes.value().all[0] : victim.data_address}, deaf);
     std::string payload(8, 'x');
     // One of these is the number that the victim expects next from rank 0.
     for (std::uint64_t sequence = 0; sequence < 16; ++sequence) {

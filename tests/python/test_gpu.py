@@ -234,6 +234,12 @@ def test_processes_with_expandable_segments(torch):
     assert lines_of(result) == ["[0] exact", "[1] exact"]
 
 
+def test_hosts_need_one_hardware_queue(torch):
+    job = launch(3, [PROGRAMS / "gpu_hosts.py"])
+    result = run(job, CUDA_DEVICE_MAX_CONNECTIONS="1", UCX_NET_DEVICES="lo")
+    assert lines_of(result) == ["[0] exact", "[1] exact", "[2] exact"]
+
+
 def test_calls_on_the_default_stream_leave_another_threads_capture_alone(torch, comms):
     xs = [torch.ones(4, device="cuda") for _ in comms]
     y = torch.ones(4, device="cuda").add_(1)

@@ -9,6 +9,7 @@
 #include "simulated_cuda/address_space.hpp"
 #include "simulated_cuda/devices.hpp"
 #include "simulated_cuda/kernel.hpp"
+#include "simulated_cuda/packing_blocks.hpp"
 #include "tuning/reducers.hpp"
 
 namespace kingpost::test::simulated {
@@ -73,10 +74,13 @@ CollectiveWork work_for_threads(const Call& call, std::size_t reducer) {
   return work;
 }
 
-BlockBody bind_collective(const Workspace& workspace, const CollectiveWork& work) {
+using RunBlock = bool (*)(const Workspace&, const CollectiveWork&, ThreadTeam);
+
+BlockBody bind_collective(const Workspace& workspace, const CollectiveWork& work,
+                          RunBlock run = run_block) {
   return [=](const Block& block) {
     if (block.index == 0) require_rights(block.gpu, workspace, work);
-    run_block(workspace, work, {block.index, block.blocks});
+    run(workspace, work, {block.index, block.blocks});
   };
 }
 
@@ -108,22 +112,23 @@ Kernel packet_kernel(std::size_t reducer) {
 }
 
 template <int Counts>
-Kernel streaming_kernel(std::size_t reducer) {
-  const auto bind = [reducer](void** arguments) {
+Kernel streaming_kernel(std::size_t reducer, RunBlock run = run_block) {
+  const auto bind = [reducer, run](void** arguments) {
     const auto& given = argument<StreamingArguments<Counts>>(arguments);
     CollectiveWork work = work_for_threads(given.call, reducer);
     work.lists = given.lists;
     work.embedded_counts.assign(std::begin(given.embedded_counts), std::end(given.embedded_counts));
-    return bind_collective(given.workspace, work);
+    return bind_collective(given.workspace, work, run);
   };
   return {bind, 1};
 }
 
-template <int Messages>
+template <int Messages, bool Packs = false>
 BlockBody bind_exchange(void** arguments) {
   const auto& given = argument<ExchangeArguments<Messages>>(arguments);
   ExchangeWork work;
   work.rings = given.head.rings;
+  work.least_packed_bytes = given.head.least_packed_bytes;
   work.links.assign(given.head.links, given.head.links + given.head.link_count);
   require(work.links.back().end <= Messages, "an exchange has more messages than its kernel takes");
   work.messages.assign(given.messages, given.messages + work.links.back().end);
@@ -132,7 +137,8 @@ BlockBody bind_exchange(void** arguments) {
     for (const Message& message : work.messages) {
       require_right(block.gpu, message.data, message.bytes(), "a message");
     }
-    run_block(workspace, work, {block.index, block.blocks});
+    const ThreadTeam team(block.index, block.blocks);
+    Packs ? run_packing_block(workspace, work, team) : run_block(workspace, work, team);
   };
 }
 
@@ -199,6 +205,12 @@ ReducerKernels reducer_kernels() {
   kernels.unaligned_packets = kernels.packets;
   kernels.streaming = few.entries();
   kernels.streaming_all_counts = all.entries();
+  if constexpr (can_pack<ReducerAt<Index>>()) {
+    constexpr test::simulated::RunBlock run = test::simulated::run_packing_block;
+    static const Kernel packing_few = test::simulated::streaming_kernel<few_counts>(Index, run);
+    static const Kernel packing_all = test::simulated::streaming_kernel<all_counts>(Index, run);
+    kernels.packing = {&packing_few, &packing_all};
+  }
   return kernels;
 }
 
@@ -221,7 +233,9 @@ CommonKernels common_kernels() {
   static const KernelForEachAtom few({test::simulated::bind_exchange<few_messages>, 1});
   static const KernelForEachAtom all({test::simulated::bind_exchange<all_messages>, 1});
   static const Kernel store_to_all = {test::simulated::bind_store_to_all};
-  return {few.entries(), all.entries(), {}, &store_to_all};
+  static const Kernel packing_few = {test::simulated::bind_exchange<few_messages, true>, 1};
+  static const Kernel packing_all = {test::simulated::bind_exchange<all_messages, true>, 1};
+  return {few.entries(), all.entries(), {&packing_few, &packing_all}, {}, &store_to_all};
 }
 
 const void* gather_words_kernel() {

@@ -92,6 +92,11 @@ void run(const Backend& backend, const Job& job, const std::function<void(Rank&)
   if (!settled.options.max_blocks) settled.options.max_blocks = backend.max_blocks;
   std::vector<Communicator> joined;
   const ScopedVariable proxy("KINGPOST_PROXY", backend.processes ? "0" : "1");
+  // The CPU's threads stand in for GPUs in this too.
+  std::optional<ScopedVariable> stripes;
+  if (!backend.gpu && !backend.processes && std::getenv("KINGPOST_TCP_THREADS") == nullptr) {
+    stripes.emplace("KINGPOST_TCP_THREADS", "1");
+  }
   if (!backend.processes && !backend.spans_hosts) joined = join_threads(backend, settled);
 
   const auto play = [&](const Seat& seat, Engine& engine) {

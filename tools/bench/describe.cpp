@@ -1,10 +1,9 @@
 #include "describe.hpp"
 
-#include <sched.h>
-
 #include <fstream>
 
 #include "base/settings.hpp"
+#include "base/system.hpp"
 #include "executor.hpp"
 #include "json.hpp"
 
@@ -18,11 +17,6 @@ std::string cpu_name() {
     if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
   }
   return "CPU";
-}
-
-int usable_cores() {
-  cpu_set_t cores{};
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 std::string cuda_version_text(int version) {
@@ -39,7 +33,7 @@ void describe(const Settings& settings, const std::string& library_version) {
   const Device device = settings.placement.device;
   Json line = {{"version", library_version},
                {"device", settings.placement.gpu_for_each_rank ? "gpus" : device.to_string()},
-               {"cores", usable_cores()},
+               {"cores", detail::usable_cores()},
                {"hardware", cpu_name()},
                {"processes", settings.processes},
                {"tcp", settings.tcp},

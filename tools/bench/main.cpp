@@ -76,6 +76,8 @@ bool run_process(const Settings& settings, const std::optional<NcclApi>& nccl, W
 }
 
 bool run(Arguments arguments) {
+  // The operands are small whole numbers, which would pack better than real data does.
+  set_default_variable("KINGPOST_PACK", "0");
   const Settings settings = parse_settings(arguments);
   const auto nccl = settings.library == "nccl" ? std::optional(load_nccl(settings)) : std::nullopt;
   if (settings.describe) {

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/settings.hpp"
+
 namespace kingpost::bench {
 namespace {
 
@@ -25,7 +27,8 @@ void complain(const std::string& message) {
 int run_program(int argc, char** argv, bool (*body)(Arguments)) {
   // CUDA reads these when it starts. With its defaults, ranks that share a GPU can deadlock: two
   // streams may share a hardware queue, and loading a kernel waits for the running ones.
-  set_default_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+  // Processes have their own queues, of which MPS has too few for so many each.
+  if (!detail::read_launcher()) set_default_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
   set_default_variable("CUDA_MODULE_LOADING", "EAGER");
   try {
     if (body(std::vector<std::string>(argv + 1, argv + argc))) return 0;

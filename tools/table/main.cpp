@@ -31,11 +31,12 @@ Json contents(const Table& table) {
                     {"most_ranks", row.most_ranks},
                     {"cells", cells}});
   }
-  const Json head = {{"topology", table.topology.value},
-                     {"hardware", table.hardware.value},
-                     {"origin", table.origin.value},
-                     {"max_blocks", table.max_blocks},
-                     {"workspace", table.workspace_bytes}};
+  Json head = {{"topology", table.topology.value},
+               {"hardware", table.hardware.value},
+               {"origin", table.origin.value},
+               {"max_blocks", table.max_blocks},
+               {"workspace", table.workspace_bytes}};
+  if (table.pack_from_bytes) head["pack_from"] = cell(*table.pack_from_bytes);
   return {{"head", head}, {"rows", rows}};
 }
 

@@ -17,7 +17,7 @@ namespace kingpost::detail {
 ///
 ///   mode=packet|staged|direct   hops=1|2   direction=push|pull   dependent_launch=0|1|early
 ///   atom=registers|cp_async|bulk (GPU)     atom=baseline|avx2|avx512 (CPU)
-///   blocks=N  threads=N  teams=N  chunk_bytes=N  spread_rows=0|1
+///   blocks=N  threads=N  teams=N  chunk_bytes=N  spread_rows=0|1  pack=0|1
 ///   table=NAME, as in KINGPOST_TABLE       table.COLUMN=VALUE, for every row
 ///
 /// A forced mode applies where it can: packets up to `packet_capacity_bytes`, direct on windows.
@@ -37,6 +37,9 @@ std::size_t packet_capacity_bytes(const Communicator& communicator);
 /// The sizes at which a collective's plan changes, in bytes of the whole buffer for all_reduce,
 /// broadcast and reduce, and of one rank's part for the others.
 std::vector<std::size_t> plan_thresholds(const Communicator& communicator, Operation operation);
+
+/// What crosses PCIe if this array, which lies in host memory, is packed.
+std::size_t packed_bytes(ConstArray array);
 
 /// Conditions that tests cannot reach otherwise.
 struct TestHooks {

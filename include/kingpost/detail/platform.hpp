@@ -198,6 +198,14 @@ KINGPOST_INLINE std::uint32_t lowest_bit(std::uint32_t bits) {
   return __clz(static_cast<int>(__brev(bits)));
 }
 
+KINGPOST_INLINE std::uint32_t count_bits(std::uint32_t bits) { return __popc(bits); }
+
+/// Each hexadecimal digit of `choice` picks one of the eight bytes, of which `first` has 0 to 3.
+KINGPOST_INLINE std::uint32_t pick_bytes(std::uint32_t first, std::uint32_t second,
+                                         std::uint32_t choice) {
+  return __byte_perm(first, second, choice);
+}
+
 KINGPOST_INLINE bool all_in_warp(bool vote) { return __all_sync(~0U, vote ? 1 : 0) != 0; }
 
 /// For a whole warp: what the lane before this one offers. The first gets the last's.
@@ -372,6 +380,15 @@ inline void call_host(void (*callback)(void*), void* argument) {
 }
 
 inline std::uint32_t lowest_bit(std::uint32_t bits) { return __builtin_ctz(bits); }
+inline std::uint32_t count_bits(std::uint32_t bits) { return __builtin_popcount(bits); }
+
+inline std::uint32_t pick_bytes(std::uint32_t first, std::uint32_t second, std::uint32_t choice) {
+  const std::uint64_t both = std::uint64_t{second} << 32 | first;
+  const auto byte = [&](int place) {
+    return static_cast<std::uint32_t>(both >> (choice >> 4 * place & 7) * 8 & 0xff) << 8 * place;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
 
 inline bool all_in_warp(bool vote) { return vote; }
 inline std::uint64_t from_previous_lane(std::uint64_t offered, std::uint32_t /*lane*/) {

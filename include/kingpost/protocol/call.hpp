@@ -68,8 +68,15 @@ struct Plan {
   Direction staged_direction = Direction::pull;
   Direction direct_direction = Direction::pull;
   Admission admission = Admission::at_end;
+  /// Whether staged chunks are packed, which takes the PackingAtom.
+  bool packs = false;
   /// What each block prefetches of the input as it starts.
   std::uint32_t prefetch_bytes = 0;
+
+  /// The room for a chunk.
+  [[nodiscard]] KINGPOST_INLINE std::uint32_t cell_bytes() const {
+    return chunk_bytes + (packs ? chunk_bytes / 16 : 0);
+  }
 };
 
 /// A buffer that lies in a window: `views[p] + offset` is its address in rank p's address space.

@@ -23,6 +23,9 @@ struct Message {
   std::uint64_t envelope = 0;
 
   [[nodiscard]] KINGPOST_INLINE std::size_t bytes() const { return envelope >> 8; }
+  [[nodiscard]] KINGPOST_INLINE DataType type() const {
+    return static_cast<DataType>(envelope & 0xff);
+  }
 };
 
 /// The messages [first, end), which go to or come from one peer, in order.
@@ -147,7 +150,17 @@ class RingEnd {
     return workspace_.at<std::byte>(
         receiver, workspace_.ring_data_offset +
                       ((sender * workspace_.rings + ring_) * ring_slots + step.first_slot) *
-                          workspace_.ring_slot_bytes);
+                          (workspace_.ring_slot_bytes + workspace_.ring_padding_bytes));
+  }
+
+  template <class Atom>
+  KINGPOST_INLINE void move(Atom& atom, const Transfer& transfer) const {
+    const Message& message = messages_[cursor_.message];
+    if constexpr (requires { atom.run(team_, transfer, message.type(), message.bytes()); }) {
+      atom.run(team_, transfer, message.type(), message.bytes());
+    } else {
+      atom.run(team_, transfer);
+    }
   }
 
   [[nodiscard]] KINGPOST_INLINE Mailbox flag(std::uint32_t ahead = 0) const {
@@ -169,7 +182,7 @@ class RingEnd {
     } else {
       const std::size_t later_bytes = stripe_.bytes - cursor_.offset - step.bytes;
       if (polls()) prefetch(step.data + step.bytes, smaller<std::size_t>(later_bytes, step.bytes));
-      atom.run(team_, Transfer{step.data, cell, step.bytes});
+      move(atom, {step.data, cell, step.bytes});
     }
     // The barrier puts every thread's stores before the fence.
     if (step.is_fenced) team_.sync();
@@ -208,7 +221,7 @@ class RingEnd {
       if (step.has_packets) {
         read_packets(step, reinterpret_cast<const Packet*>(cell));
       } else {
-        atom.run(team_, Transfer{cell, step.data, step.bytes});
+        move(atom, {cell, step.data, step.bytes});
       }
       // Puts every thread's loads before the credit.
       team_.sync();

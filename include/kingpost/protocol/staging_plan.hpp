@@ -119,7 +119,7 @@ class StagingPlan {
           cells(of.call(), in.size) {}
 
     [[nodiscard]] KINGPOST_INLINE std::uint32_t set_bytes() const {
-      return (cells.first_hop + cells.relay) * flow.call().plan.chunk_bytes;
+      return (cells.first_hop + cells.relay) * flow.call().plan.cell_bytes();
     }
 
     /// The cell on the way from `sender` to `receiver`, in the first half.
@@ -133,7 +133,7 @@ class StagingPlan {
           (relay ? cells.first_hop : 0) + (shared_by_all ? 0 : other - (other > owner ? 1 : 0));
       return workspace.at<std::byte>(owner, workspace.staging_offset +
                                                 (2 * stripe.team + set) * set_bytes() +
-                                                index * plan.chunk_bytes);
+                                                index * plan.cell_bytes());
     }
 
     [[nodiscard]] KINGPOST_INLINE const std::byte* own_input() const {

@@ -98,6 +98,8 @@ struct Workspace {
 
   /// The channel whose in-kernel collectives use this workspace, or -1 for the host's calls.
   int channel = -1;
+  /// What follows each slot of a ring, so that there is room to pack it.
+  std::uint32_t ring_padding_bytes = 0;
   Board* board = nullptr;
   std::uint64_t timeout_ns = 0;
   /// On the CPU, called during long waits.

@@ -199,6 +199,8 @@ def _empty_table(link: Link) -> Table:
     # On NVLink, send and receive take as much again.
     mebibytes = 32 * link.scale * (2 if link.topology == "nvlink" else 1)
     head |= {"max_blocks": "32", "workspace": f"{mebibytes}M"}
+    if link.topology == "pcie":
+        head["pack_from"] = "1M"
     return Table(head, rows, comments)
 
 

@@ -18,10 +18,27 @@ inline constexpr bool is_compiled<CpAsyncAtom> = compiled_architecture >= 800;
 template <>
 inline constexpr bool is_compiled<BulkAtom> = compiled_architecture >= 900;
 
-template <class Atom>
-KINGPOST_INLINE Atom make_atom() {
+KINGPOST_INLINE std::byte* warp_scratch(std::uint32_t bytes) {
   extern __shared__ __align__(128) std::byte atom_scratch[];
-  return Atom(atom_scratch + threadIdx.x / warp_width * Atom::warp_scratch_bytes);
+  return atom_scratch + threadIdx.x / warp_width * bytes;
+}
+
+template <class Atom, class... Arguments>
+KINGPOST_INLINE Atom make_atom(Arguments... arguments) {
+  return Atom(warp_scratch(Atom::warp_scratch_bytes), arguments...);
+}
+
+/// For each of the exchange's own blocks.
+template <int Messages>
+KINGPOST_INLINE void run_packing_exchange(const ExchangeArguments<Messages>& arguments) {
+  const ExchangeHead& head = arguments.head;
+  MessagePacker<RegisterAtom> atom = {
+      make_atom<PackingAtom>(packing_in(head.workspace, DataType::bits8)), head.least_packed_bytes};
+  const WarpsTeam part = BlockTeam::split(head.team_threads);
+  const WarpsTeam team(part.thread(), part.threads(), part.index(),
+                       part.count() / BlockTeam::count() * head.blocks, part.part() + 1);
+  Exchange(head.workspace, head.links, head.link_count, head.rings, arguments.messages, team, atom)
+      .run();
 }
 
 template <class Function>

@@ -51,7 +51,28 @@ __global__ __launch_bounds__(kernel_block_threads, 1) void streaming_kernel(
   }
 }
 
+template <class Reducer, int Counts>
+__global__ __launch_bounds__(kernel_block_threads, 1) void packing_kernel(
+    const __grid_constant__ StreamingArguments<Counts> arguments) {
+  __shared__ alignas(StreamingScratch) std::byte scratch[sizeof(StreamingScratch)];
+  auto atom =
+      make_atom<PackingAtom>(packing_in(arguments.workspace, arguments.call.signature.type));
+  Streaming(arguments.workspace, arguments.call, arguments.lists, arguments.embedded_counts,
+            BlockTeam(), Reducer(arguments.call.reduction), atom,
+            *reinterpret_cast<StreamingScratch*>(scratch))
+      .run();
+}
+
 namespace {
+
+template <class Reducer, int Counts>
+const void* find_packing_kernel() {
+  if constexpr (can_pack<Reducer>()) {
+    return entry(packing_kernel<Reducer, Counts>);
+  } else {
+    return nullptr;
+  }
+}
 
 template <class Reducer, bool Aligned>
 ReducerKernels::PacketKernels packet_kernels() {
@@ -94,8 +115,12 @@ ReducerKernels reducer_kernels() {
   using Reducer = ReducerAt<Index>;
   // A reduction has one list of counts.
   constexpr int most_counts = Reducer::reduces ? few_counts : all_counts;
-  return {packet_kernels<Reducer, true>(), packet_kernels<Reducer, false>(),
-          streaming_kernels<Reducer, few_counts>(), streaming_kernels<Reducer, most_counts>()};
+  return {
+      packet_kernels<Reducer, true>(),
+      packet_kernels<Reducer, false>(),
+      streaming_kernels<Reducer, few_counts>(),
+      streaming_kernels<Reducer, most_counts>(),
+      {find_packing_kernel<Reducer, few_counts>(), find_packing_kernel<Reducer, most_counts>()}};
 }
 
 template ReducerKernels reducer_kernels<KINGPOST_REDUCER_INDEX>();

@@ -16,6 +16,12 @@ __global__ __launch_bounds__(kernel_block_threads, 1) void exchange_kernel(
   }
 }
 
+template <int Messages>
+__global__ __launch_bounds__(kernel_block_threads, 1) void packing_exchange_kernel(
+    const __grid_constant__ ExchangeArguments<Messages> arguments) {
+  run_packing_exchange(arguments);
+}
+
 namespace {
 
 __global__ void store_to_all_kernel(Workspace workspace, std::uint32_t offset, std::uint64_t word) {
@@ -32,11 +38,13 @@ KernelsByAtom exchange_kernels() {
 }  // namespace
 
 CommonKernels common_kernels() {
-  return {exchange_kernels<few_messages>(),
-          exchange_kernels<all_messages>(),
-          {RegisterAtom::warp_scratch_bytes, CpAsyncAtom::warp_scratch_bytes,
-           BulkAtom::warp_scratch_bytes},
-          entry(store_to_all_kernel)};
+  return {
+      exchange_kernels<few_messages>(),
+      exchange_kernels<all_messages>(),
+      {entry(packing_exchange_kernel<few_messages>), entry(packing_exchange_kernel<all_messages>)},
+      {RegisterAtom::warp_scratch_bytes, CpAsyncAtom::warp_scratch_bytes,
+       BulkAtom::warp_scratch_bytes},
+      entry(store_to_all_kernel)};
 }
 
 }  // namespace kingpost::detail

@@ -45,6 +45,13 @@ Launcher::Launcher(const Gpu& gpu)
       }
     }
   }
+  for (const ReducerKernels& kernels : by_reducer_) {
+    for (const void* const kernel : kernels.packing) {
+      if (kernel != nullptr) load_kernel(kernel, shared_bytes(PackingAtom::warp_scratch_bytes));
+    }
+  }
+  for (const void* const kernel : common_.packing_exchange)
+    load_kernel(kernel, shared_bytes(PackingAtom::warp_scratch_bytes));
   for (const auto load : preloads()) load();
 }
 
@@ -55,23 +62,26 @@ std::vector<AtomKind> Launcher::atoms() const {
   return atoms;
 }
 
-int Launcher::block_threads(std::size_t atom) const {
+int Launcher::block_threads(std::uint32_t warp_scratch_bytes) const {
   const std::size_t full_bytes =
-      std::size_t{common_.warp_scratch_bytes[atom]} * kernel_block_threads / gpu_warp_width;
+      std::size_t{warp_scratch_bytes} * kernel_block_threads / gpu_warp_width;
   return full_bytes <= shared_bytes_ ? kernel_block_threads : kernel_block_threads / 2;
+}
+
+std::uint32_t Launcher::shared_bytes(std::uint32_t warp_scratch_bytes) const {
+  return warp_scratch_bytes * block_threads(warp_scratch_bytes) / gpu_warp_width;
 }
 
 void Launcher::load(AtomKind atom) {
   const std::size_t index = index_of(atom);
   if (std::exchange(loaded_[index], true)) return;
-  const std::uint32_t shared_bytes =
-      common_.warp_scratch_bytes[index] * block_threads(index) / gpu_warp_width;
+  const std::uint32_t bytes = shared_bytes(common_.warp_scratch_bytes[index]);
   for (const ReducerKernels& kernels : by_reducer_) {
-    load_kernel(kernels.streaming[index], shared_bytes);
-    load_kernel(kernels.streaming_all_counts[index], shared_bytes);
+    load_kernel(kernels.streaming[index], bytes);
+    load_kernel(kernels.streaming_all_counts[index], bytes);
   }
-  load_kernel(common_.exchange[index], shared_bytes);
-  load_kernel(common_.exchange_all_messages[index], shared_bytes);
+  load_kernel(common_.exchange[index], bytes);
+  load_kernel(common_.exchange_all_messages[index], bytes);
 }
 
 void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
@@ -93,11 +103,15 @@ void Launcher::launch(const Workspace& workspace, const CollectiveWork& work,
   std::ranges::copy(work.embedded_counts, std::begin(arguments.embedded_counts));
   void* pointer = &arguments;
   const std::size_t atom = index_of(launch.atom);
-  start_kernel((work.embedded_counts.size() <= few_counts ? kernels.streaming
-                                                          : kernels.streaming_all_counts)[atom],
+  const bool has_few = work.embedded_counts.size() <= few_counts;
+  const bool packs = work.call.plan.packs;
+  const std::uint32_t scratch_bytes =
+      packs ? PackingAtom::warp_scratch_bytes : common_.warp_scratch_bytes[atom];
+  start_kernel(packs ? kernels.packing[has_few ? 0 : 1]
+                     : (has_few ? kernels.streaming : kernels.streaming_all_counts)[atom],
                &pointer,
-               {launch.blocks, std::min(launch.threads, block_threads(atom)),
-                common_.warp_scratch_bytes[atom], overlaps(work.call.plan)},
+               {launch.blocks, std::min(launch.threads, block_threads(scratch_bytes)),
+                scratch_bytes, overlaps(work.call.plan)},
                stream);
 }
 
@@ -117,21 +131,35 @@ void Launcher::launch(const Workspace& workspace, const ExchangeWork& work, cuda
   std::ranges::copy(work.links, std::begin(head.links));
   std::ranges::copy(work.messages, std::begin(exchange_arguments_->messages));
 
-  // A team for each ring if there is room, spread over as many SMs as allowed.
+  head.least_packed_bytes = work.least_packed_bytes;
   const std::size_t atom = index_of(work.atom);
+  const std::size_t size = work.messages.size() <= few_messages ? 0 : 1;
+  const void* kernel = (size == 0 ? common_.exchange : common_.exchange_all_messages)[atom];
+  std::uint32_t scratch_bytes = common_.warp_scratch_bytes[atom];
+  const auto is_packed = [&](const Message& message) {
+    return message.bytes() >= work.least_packed_bytes && blocks_in_tile(message.type()) != 0;
+  };
+  const Companion* const companion = work.companion;
+  if (companion != nullptr || std::ranges::any_of(work.messages, is_packed)) {
+    kernel = (companion != nullptr ? companion->kernels : common_.packing_exchange)[size];
+    scratch_bytes = PackingAtom::warp_scratch_bytes;
+  }
+
+  // A team for each ring if there is room, spread over as many SMs as allowed.
   const int rings = head.link_count * head.rings;
-  const int blocks = std::min(rings, work.max_blocks);
+  const int other_blocks = companion != nullptr ? companion->blocks : 0;
+  head.blocks = std::clamp(work.max_blocks - other_blocks, 1, rings);
+  const int most_threads = block_threads(scratch_bytes);
   const int teams =
-      std::min((rings + blocks - 1) / blocks, block_threads(atom) / least_exchange_team_threads);
+      std::min((rings + head.blocks - 1) / head.blocks, most_threads / least_exchange_team_threads);
   // A warp moves 4 KiB at a time, and a step is two slots.
   const auto step_threads = static_cast<int>(workspace.ring_slot_bytes / 2048 * gpu_warp_width);
   head.team_threads = static_cast<int>(std::bit_floor<unsigned>(
-      std::clamp(step_threads, least_exchange_team_threads, block_threads(atom) / teams)));
-  void* pointer = exchange_arguments_.get();
-  start_kernel((work.messages.size() <= few_messages ? common_.exchange
-                                                     : common_.exchange_all_messages)[atom],
-               &pointer,
-               {blocks, teams * head.team_threads, common_.warp_scratch_bytes[atom],
+      std::clamp(step_threads, least_exchange_team_threads, most_threads / teams)));
+  std::array<const void*, 2> arguments = {exchange_arguments_.get(),
+                                          companion != nullptr ? companion->argument : nullptr};
+  start_kernel(kernel, const_cast<void**>(arguments.data()),
+               {head.blocks + other_blocks, teams * head.team_threads, scratch_bytes,
                 overlaps({.admission = work.admission})},
                stream);
 }

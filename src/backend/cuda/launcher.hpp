@@ -40,7 +40,8 @@ class Launcher {
 
  private:
   /// The threads of a block whose warps' scratch fits in shared memory.
-  [[nodiscard]] int block_threads(std::size_t atom) const;
+  [[nodiscard]] int block_threads(std::uint32_t warp_scratch_bytes) const;
+  [[nodiscard]] std::uint32_t shared_bytes(std::uint32_t warp_scratch_bytes) const;
 
   std::array<ReducerKernels, reducer_count> by_reducer_;
   CommonKernels common_;

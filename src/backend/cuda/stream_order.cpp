@@ -18,13 +18,9 @@ StreamUse StreamUse::of(cudaStream_t stream) {
   return {stream, id, 0};
 }
 
-SideStream::SideStream(const Gpu& gpu, Priority priority) : gpu_(gpu) {
+SideStream::SideStream(const Gpu& gpu) : gpu_(gpu) {
   const BesideCapture guard(gpu_);
-  int highest = 0;
-  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "create a CUDA stream");
-  check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking,
-                                     priority == Priority::urgent ? highest : 0),
-        "create a CUDA stream");
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a CUDA stream");
 }
 
 SideStream::~SideStream() {

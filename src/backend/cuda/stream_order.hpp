@@ -44,18 +44,12 @@ class Event : Immovable {
 /// A stream of the library's own. The GPU must be current when it is made.
 class SideStream : Immovable {
  public:
-  /// Streams share a few hardware queues, in which a kernel that waits holds up all behind it. An
-  /// urgent stream has the highest priority, and so shares none with ordinary ones.
-  enum class Priority : std::uint8_t { ordinary, urgent };
-
-  explicit SideStream(const Gpu& gpu, Priority priority = Priority::ordinary);
+  explicit SideStream(const Gpu& gpu);
   ~SideStream();
 
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
   /// What comes next on this stream waits for what `other` has so far.
   void follow(cudaStream_t other) const { event_.order(other, stream_); }
-  /// The reverse.
-  void rejoin(cudaStream_t other) const { event_.order(stream_, other); }
 
  private:
   Gpu gpu_;

@@ -24,6 +24,7 @@ void LocalExecutor::run(const Request& request, const CallHead& head) {
   describe_call(request, workspace_.rank, workspace_.size, head.max_blocks, work);
   windows_->locate(work.call);
   work.call.signature.exposure = exposure_of(work.call, request.collective.action);
+  work.may_pack = true;
   planner_->plan(request.collective, work);
   if (!admit(head)) refuse_call(collective_lanes, head);
   if (!backend_->run(work)) group_.throw_failure();
@@ -34,8 +35,11 @@ void LocalExecutor::run(const CollectiveWork& work, const Program& program, cons
   if (!backend_->run(work, program)) group_.throw_failure();
 }
 
-void LocalExecutor::run(std::vector<PeerMessage> messages, const CallHead& head) {
+void LocalExecutor::run(std::vector<PeerMessage> messages, const CallHead& head,
+                        const Companion* companion) {
   ExchangeWork work;
+  work.companion = companion;
+  work.least_packed_bytes = planner_->least_packed_message_bytes();
   work.operation = head.operation;
   work.max_blocks = head.max_blocks;
   work.atom = planner_->atom();

@@ -36,7 +36,10 @@ class LocalExecutor final : public Executor {
     return workspace_.stride_bytes + local_bytes(machine_);
   }
   void run(const Request& request, const CallHead& head) override;
-  void run(std::vector<PeerMessage> messages, const CallHead& head) override;
+  void run(std::vector<PeerMessage> messages, const CallHead& head) override {
+    run(std::move(messages), head, nullptr);
+  }
+  void run(std::vector<PeerMessage> messages, const CallHead& head, const Companion* companion);
   void run(const FusedOperation& operation, const CallHead& head) override {
     operation.run(*this, head);
   }

@@ -39,6 +39,8 @@ void in_pipeline(std::size_t rounds, Begin begin, End end) {
 /// `to` has it as `from` in the same wave.
 Task in_waves(OpContext& context,
               const std::function<void(std::vector<Task>&, int to, int from)>& with);
+/// The most peers on other hosts that any rank has in a wave.
+int peers_in_wave(const OpContext& context);
 /// Tells `peer` how many elements it gets, or hears how many come from it.
 Task send_count(OpContext& context, int peer, std::int64_t count);
 Task receive_count(OpContext& context, int peer, std::int64_t& count);

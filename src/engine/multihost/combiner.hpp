@@ -1,4 +1,4 @@
-// The arithmetic between hosts, on the CPU. It has the definitions that the kernels have.
+// The arithmetic between hosts, for the CPU. It has the definitions that the kernels have.
 #pragma once
 
 #include <cstddef>
@@ -23,6 +23,11 @@ class Combiner {
   }
   [[nodiscard]] std::size_t result_bytes(std::size_t count) const {
     return count * size_of(result_type);
+  }
+
+  /// What `fold` does, or `finish`.
+  [[nodiscard]] Reduction reduction(bool is_last) const {
+    return (is_last ? finishing_ : folding_).reduction;
   }
 
   using Sources = std::span<const std::byte* const>;

@@ -9,36 +9,31 @@ namespace {
 
 constexpr int wave_peers = 8;
 
-Task send_array(OpContext& context, int peer, ConstArray array) {
-  return context.send(context.path(peer), Parts::bytes_of(array), array.bytes());
-}
-
-Task receive_array(OpContext& context, int peer, Array array) {
-  return context.receive(context.path(peer), Parts::bytes_of(array), array.bytes());
+/// Whether `from` hands its part of an all-gather to `to`, on another host.
+bool hands_over(const HostMap& hosts, int from, int to) {
+  return hosts.host_of(from) != hosts.host_of(to) && hosts.agent(from, hosts.host_of(to)) == to;
 }
 
 Task gather_at_agents(OpContext& context, ConstArray x, Array out, const Parts& parts) {
-  const MultiHostGroup& network = context.network;
+  const HostMap& hosts = context.network.hosts();
+  const int rank = context.network.rank();
+  const int peers = std::min(hosts.hosts() - 1, wave_peers);
   const std::function with = [&](std::vector<Task>& tasks, int to, int from) {
-    const HostMap& hosts = network.hosts();
-    if (x.count != 0 && !network.is_neighbour(to) &&
-        hosts.agent(network.rank(), hosts.host_of(to)) == to) {
-      tasks.push_back(send_array(context, to, x));
+    if (x.count != 0 && hands_over(hosts, rank, to)) {
+      tasks.push_back(context.send(context.path(to), x, peers));
     }
-    if (parts.counts[from] != 0 && hosts.agent(from, network.host()) == network.rank()) {
-      tasks.push_back(receive_array(context, from, parts.in(out, from)));
+    if (parts.counts[from] != 0 && hands_over(hosts, from, rank)) {
+      tasks.push_back(context.receive(context.path(from), parts.in(out, from), peers));
     }
   };
   co_await in_waves(context, with);
 }
 
-Task relay_piece(OpContext& context, int from, std::vector<int> to, int strand, std::byte* data,
-                 std::size_t bytes) {
-  if (from >= 0) co_await context.receive_piece(context.path(from, strand), data, bytes);
+Task relay_piece(OpContext& context, int from, std::vector<int> to, int strand, Array piece) {
+  if (from >= 0) co_await context.receive_piece(context.path(from, strand), piece);
   std::vector<Task> sends;
   sends.reserve(to.size());
-  for (const int peer : to)
-    sends.push_back(context.send_piece(context.path(peer, strand), data, bytes));
+  for (const int peer : to) sends.push_back(context.send_piece(context.path(peer, strand), piece));
   co_await all(std::move(sends));
 }
 
@@ -57,20 +52,20 @@ Task relay(OpContext& context, Array x, int root) {
     if ((in_chain ? place - 1 : 0) == own_place) to.push_back(agent_at(place));
   }
   const int from = own_place == 0 ? -1 : agent_at(in_chain ? own_place - 1 : 0);
-  const PieceTask piece = [&](int strand, std::size_t offset, std::size_t bytes) {
-    return relay_piece(context, from, to, strand, Parts::bytes_of(x) + offset, bytes);
+  const auto relay_one = [&](int strand, Array piece) {
+    return relay_piece(context, from, to, strand, piece);
   };
-  co_await in_strands(x.bytes(), net::payload_limit, piece);
+  co_await in_strands(x, context.strands_for(x.bytes(), in_chain ? 1 : count - 1), relay_one);
 }
 
 Task send_part(OpContext& context, int peer, ConstArray part, bool with_count) {
   if (with_count) co_await send_count(context, peer, static_cast<std::int64_t>(part.count));
-  if (part.count != 0) co_await send_array(context, peer, part);
+  if (part.count != 0) co_await context.send(context.path(peer), part, peers_in_wave(context));
 }
 
 Task receive_part(OpContext& context, int peer, Array part, bool with_count) {
   if (with_count) co_await expect_count(context, peer, static_cast<std::int64_t>(part.count));
-  if (part.count != 0) co_await receive_array(context, peer, part);
+  if (part.count != 0) co_await context.receive(context.path(peer), part, peers_in_wave(context));
 }
 
 Task swap_parts(OpContext& context, ConstArray x, const Parts& sent, Array out,
@@ -120,6 +115,10 @@ Task in_waves(OpContext& context,
   }
 }
 
+int peers_in_wave(const OpContext& context) {
+  return std::min(context.network.size() - context.network.hosts().fewest(), wave_peers);
+}
+
 Task send_count(OpContext& context, int peer, std::int64_t count) {
   Transfers transfers;
   context.post_send(transfers, context.path(peer), &count, sizeof count);
@@ -143,7 +142,13 @@ Task expect_count(OpContext& context, int peer, std::int64_t expected) {
 void all_gather(Sequence& sequence, ConstArray x, Array out, const Parts& parts) {
   const MultiHostGroup& network = sequence.network;
   sequence.copy(parts.in(out, network.rank()).data, x.data, x.bytes());
-  sequence.run_op([=](OpContext& context) { return gather_at_agents(context, x, out, parts); });
+  NetworkOp op = sequence.greeting_op(
+      [=](OpContext& context) { return gather_at_agents(context, x, out, parts); });
+  op.sends(x);
+  for (int from = 0; from < network.size(); ++from) {
+    if (hands_over(network.hosts(), from, network.rank())) op.receives(parts.in(out, from));
+  }
+  sequence.run_op(std::move(op));
   if (network.neighbours().size() == 1) return;
 
   // Ranks that follow each other, and whose agents do, are one all-gather in place on this host.
@@ -166,18 +171,27 @@ void all_gather(Sequence& sequence, ConstArray x, Array out, const Parts& parts)
 
 void broadcast(Sequence& sequence, Array x, int root) {
   const MultiHostGroup& network = sequence.network;
-  sequence.run_op([=](OpContext& context) { return relay(context, x, root); });
-  if (network.neighbours().size() == 1) return;
   const int agent = network.hosts().agent(root, network.host());
+  NetworkOp op = sequence.greeting_op([=](OpContext& context) { return relay(context, x, root); });
+  // A chain's links send what they receive, but it is too long for a mirror.
+  if (agent == network.rank()) agent == root ? op.sends(x) : op.receives(x);
+  sequence.run_op(std::move(op));
+  if (network.neighbours().size() == 1) return;
   sequence.on_host({collectives::broadcast, x, x, Op::sum, network.hosts().index_of(agent)});
 }
 
 void all_to_all(Sequence& sequence, ConstArray x, const Parts& sent, Array out,
                 const Parts& received, bool compares_counts) {
   const MultiHostGroup& network = sequence.network;
-  sequence.run_op([=](OpContext& context) {
+  NetworkOp op = sequence.greeting_op([=](OpContext& context) {
     return swap_parts(context, x, sent, out, received, compares_counts);
   });
+  for (int peer = 0; peer < network.size(); ++peer) {
+    if (network.is_neighbour(peer)) continue;
+    op.sends(sent.in(x, peer));
+    op.receives(received.in(out, peer));
+  }
+  sequence.run_op(std::move(op));
   const ConstArray own = sent.in(x, network.rank());
   sequence.copy(received.in(out, network.rank()).data, own.data, own.bytes());
   if (network.neighbours().size() == 1) return;

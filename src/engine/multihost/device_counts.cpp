@@ -5,7 +5,8 @@
 #include <limits>
 
 #include "engine/multihost/calls.hpp"
-#include "engine/multihost/rails.hpp"
+#include "engine/multihost/summation.hpp"
+#include "tuning/link_model.hpp"
 
 namespace kingpost::detail::multihost {
 namespace {
@@ -160,12 +161,10 @@ class Run {
     const std::function with = [&](std::vector<Task>& tasks, int to, int from) {
       const ConstArray outgoing = sent_.in(arguments_.x, to);
       const Array incoming = received_.in(arguments_.out, from);
-      if (outgoing.count != 0)
-        tasks.push_back(
-            context_.send(context_.path(to), Parts::bytes_of(outgoing), outgoing.bytes()));
+      const int peers = peers_in_wave(context_);
+      if (outgoing.count != 0) tasks.push_back(context_.send(context_.path(to), outgoing, peers));
       if (incoming.count != 0)
-        tasks.push_back(
-            context_.receive(context_.path(from), Parts::bytes_of(incoming), incoming.bytes()));
+        tasks.push_back(context_.receive(context_.path(from), incoming, peers));
     };
     co_await in_waves(context_, with);
   }
@@ -175,7 +174,7 @@ class Run {
       return reduce_piece(strand, first, count);
     };
     co_await in_strands(std::ranges::max(sent_.counts), shard_bytes(ranks_) / sizeof(std::uint64_t),
-                        piece);
+                        net::strand_limit / 2, piece);
   }
 
   /// Sends the same piece of every part, and adds up that of this rank's.
@@ -249,9 +248,9 @@ void run_with_device_counts(Sequence& sequence, const Request& request) {
     arguments.combiner.emplace(type, partial_type(type, Order::rank), request.op,
                                sequence.network.size());
   }
-  sequence.run_op([arguments = std::move(arguments)](OpContext& context) {
+  sequence.run_op(sequence.greeting_op([arguments = std::move(arguments)](OpContext& context) {
     return run_job(context, arguments);
-  });
+  }));
 }
 
 }  // namespace kingpost::detail::multihost

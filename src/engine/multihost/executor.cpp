@@ -1,27 +1,11 @@
 #include "engine/multihost/executor.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "engine/join.hpp"
 
 namespace kingpost::detail::multihost {
 namespace {
-
-/// What a fused operation may count on, such as for one row.
-constexpr std::size_t least_scratch_bytes = std::size_t{64} << 10;
-constexpr int scratch_buffers = Scratch::host_buffers + Scratch::device_buffers;
-
-/// A CPU's chunks stay in its cache, and a GPU's hide the cost of their launches.
-std::size_t scratch_bytes(const JobInfo& job) {
-  std::size_t bytes =
-      std::max<std::size_t>(job.infos[0].on_gpu ? 4 << 20 : 2 << 20, job.infos.size() * (32 << 10));
-  for (const RankInfo& info : job.infos) {
-    if (info.workspace_bytes != 0)
-      bytes = std::min(bytes, info.workspace_bytes / 2 / scratch_buffers);
-  }
-  return std::max(std::bit_floor(bytes), least_scratch_bytes);
-}
 
 Task announce(OpContext& context, CallFingerprint call) {
   context.network.announce(call);
@@ -57,10 +41,9 @@ MultiHostExecutor::MultiHostExecutor(std::unique_ptr<LocalExecutor> on_host, int
                std::move(control_worker)),
       max_blocks_(
           std::ranges::min(network_.job.contacts, {}, &RankAddresses::max_blocks).max_blocks),
-      steps_(
-          local_->device().is_cuda()
-              ? make_gpu_steps(network_, *local_, scratch_bytes(network_.job))
-              : make_cpu_steps(network_, *local_, scratch_bytes(network_.job), settings.proxied)) {
+      steps_(local_->device().is_cuda() ? make_gpu_steps(network_, *local_)
+             : settings.proxied         ? make_proxied_steps(network_, *local_)
+                                        : make_cpu_steps(network_, *local_)) {
   if (local_->device().is_cuda()) {
     // Hosts may share a GPU, and freeing its memory waits for the kernels of all.
     local_->windows().before_change = [this](const char* step) {
@@ -72,8 +55,7 @@ MultiHostExecutor::MultiHostExecutor(std::unique_ptr<LocalExecutor> on_host, int
 }
 
 std::size_t MultiHostExecutor::workspace_bytes() const {
-  return local_->workspace_bytes() + scratch_buffers * steps_->scratch.bytes +
-         (steps_->is_on_host ? 0 : sizeof(Pinned));
+  return local_->workspace_bytes() + steps_->held_bytes;
 }
 
 void MultiHostExecutor::run(const Request& request, const CallHead& head) {
@@ -101,8 +83,7 @@ void MultiHostExecutor::issue_collective(CallFingerprint call, const CallHead& h
   call.order = head.order;
   call.max_blocks = static_cast<std::uint8_t>(head.max_blocks);
   issue(head, collective_lanes, [&](Sequence& sequence) {
-    steps_->start(announcement_slot,
-                  sequence.op([call](OpContext& context) { return announce(context, call); }));
+    steps_->announce(sequence.op([call](OpContext& context) { return announce(context, call); }));
     body(sequence);
   });
 }
@@ -111,8 +92,8 @@ void MultiHostExecutor::issue(CallHead head, std::span<const int> lanes, const B
   const bool captured = local_->backend().admit(head.operation, head.buffers, head.stream);
   if (!local_->members().failure_control().poisons() && network_.has_failed())
     throw_after_held_call();
-  head.stream = steps_->begin(head.stream, lanes);
-  Sequence sequence = {network_, *steps_, *local_, head};
+  head.stream = steps_->begin(head, lanes);
+  Sequence sequence(network_, *steps_, *local_, head);
   bool has_failed = network_.has_failed();
   try {
     if (!has_failed) {

@@ -2,125 +2,101 @@
 
 #include <algorithm>
 
+#include "backend/cuda/atoms.cuh"
 #include "backend/cuda/kernel_launch.hpp"
-#include "kingpost/detail/team.cuh"
 
 namespace kingpost::detail::multihost {
 namespace {
 
-constexpr int block_threads = 512;
-/// As many as fit a launch's parameters.
-constexpr int batch_limit = 40;
+constexpr std::uint32_t warp_scratch_bytes = PackingAtom::warp_scratch_bytes;
 
-template <class Item>
-struct Batch {
-  Item items[batch_limit];
+struct Moves {
+  /// As many as fit a launch's parameters.
+  static constexpr int limit = 40;
+
+  Move items[limit];
   int count;
 };
 
-__global__ __launch_bounds__(block_threads) void move_kernel(
-    const __grid_constant__ Batch<Move> moves) {
+__global__ __launch_bounds__(kernel_block_threads) void move_kernel(
+    const __grid_constant__ Moves moves) {
   const auto thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
   for (int i = 0; i < moves.count; ++i) {
     perform(thread, static_cast<int>(gridDim.x * blockDim.x), moves.items[i]);
   }
 }
 
-__global__ void post_kernel(ProxyHandle proxy, int slot, std::uint64_t op) {
-  if (slot == announcement_slot) proxy.begin_collective();
-  proxy.post(slot, op);
+template <class AnyStage>
+__global__ __launch_bounds__(kernel_block_threads) void stage_kernel(
+    const __grid_constant__ ProxyHandle proxy, const __grid_constant__ AnyStage stage) {
+  __shared__ StageScratch scratch;
+  run_stage(BlockTeam(), proxy, stage, scratch);
 }
 
-__global__ __launch_bounds__(block_threads) void serve_kernel(ProxyHandle proxy, int slot) {
-  __shared__ SlotNews news;
-  proxy.serve(BlockTeam(), slot, news);
+/// It is large, and three kernels have it.
+KINGPOST_COLD void serve_as_block(const Service& service) {
+  __shared__ ServiceScratch scratch;
+  run_service(BlockTeam(), service, scratch, warp_scratch(warp_scratch_bytes));
 }
 
-__global__ __launch_bounds__(block_threads) void exchange_kernel(ProxyHandle proxy,
-                                                                 std::uint64_t op) {
-  __shared__ SlotNews news;
-  proxy.run_anywhere(BlockTeam(), op, news);
+__global__ __launch_bounds__(kernel_block_threads,
+                             1) void service_kernel(const __grid_constant__ Service service) {
+  serve_as_block(service);
 }
 
-/// It is one block, so that an alarm which comes meanwhile spoils all or nothing.
-__global__ __launch_bounds__(block_threads) void seal_kernel(
-    ProxyHandle proxy, Ending ending, const __grid_constant__ Batch<Output> outputs) {
-  if (threadIdx.x == 0 && ending == Ending::collective) proxy.end_collective();
-  if (BlockTeam::all(ending != Ending::failure && !proxy.is_alarmed())) return;
-  if (threadIdx.x == 0) proxy.raise_alarm();
-  __syncthreads();
-  for (int i = 0; i < outputs.count; ++i) {
-    const Output& output = outputs.items[i];
-    const std::size_t head = smaller(output.bytes, -address_of(output.data) % sizeof(uint4));
-    const std::size_t words = (output.bytes - head) / sizeof(uint4);
-    for (std::size_t word = threadIdx.x; word < words; word += blockDim.x) {
-      reinterpret_cast<uint4*>(output.data + head)[word] = {~0U, ~0U, ~0U, ~0U};
-    }
-    const std::size_t tail = head + words * sizeof(uint4) + threadIdx.x;
-    if (threadIdx.x < head) output.data[threadIdx.x] = std::byte{0xff};
-    if (tail < output.bytes) output.data[tail] = std::byte{0xff};
+template <int Messages>
+__global__ __launch_bounds__(kernel_block_threads, 1) void mixed_exchange_kernel(
+    const __grid_constant__ ExchangeArguments<Messages> arguments,
+    const __grid_constant__ Service service) {
+  if (BlockTeam::index() < arguments.head.blocks) {
+    run_packing_exchange(arguments);
+  } else {
+    await_previous_kernel();
+    serve_as_block(service);
   }
 }
 
-/// Calls `visit(batch)` at least once.
-template <class Item, class Visit>
-void in_batches(std::span<const Item> items, Visit visit) {
-  do {
-    Batch<Item> batch = {};
-    batch.count = static_cast<int>(std::min<std::size_t>(items.size(), batch_limit));
-    std::copy_n(items.begin(), batch.count, batch.items);
-    visit(batch);
-    items = items.subspan(batch.count);
-  } while (!items.empty());
-}
-
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), int blocks, int threads, cudaStream_t stream,
+void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
             const std::type_identity_t<Parameters>&... arguments) {
   const void* pointers[] = {&arguments...};
-  start_kernel(reinterpret_cast<const void*>(kernel), const_cast<void**>(pointers),
-               {blocks, threads}, stream);
+  start_kernel(entry(kernel), const_cast<void**>(pointers), grid, stream);
 }
 
 }  // namespace
 
+std::array<const void*, 2> mixed_exchange_kernels() {
+  return {entry(mixed_exchange_kernel<few_messages>), entry(mixed_exchange_kernel<all_messages>)};
+}
+
 void load_step_kernels() {
-  const auto load = [](auto* kernel) { load_kernel(reinterpret_cast<const void*>(kernel)); };
-  load(move_kernel);
-  load(post_kernel);
-  load(serve_kernel);
-  load(exchange_kernel);
-  load(seal_kernel);
+  for (const void* const kernel : {entry(move_kernel), entry(stage_kernel<Stage>),
+                                   entry(stage_kernel<SealingStage>), entry(service_kernel)}) {
+    load_kernel(kernel);
+  }
+  for (const void* const kernel : mixed_exchange_kernels()) load_kernel(kernel);
 }
 
-void launch_moves(std::span<const Move> moves, int max_blocks, cudaStream_t stream) {
-  std::size_t longest = 0;
-  for (const Move& move : moves) longest = std::max(longest, move.bytes);
-  if (longest == 0) return;
-  const auto blocks = static_cast<int>(std::min<std::size_t>(longest / 16384 + 1, max_blocks));
-  in_batches(moves, [&](const Batch<Move>& batch) {
-    launch(move_kernel, blocks, block_threads, stream, batch);
-  });
+void launch_stage(const ProxyHandle& proxy, const Stage& stage, cudaStream_t stream) {
+  launch(stage_kernel<Stage>, {1, kernel_block_threads}, stream, proxy, stage);
 }
 
-void launch_post(const ProxyHandle& proxy, int slot, std::uint64_t op, cudaStream_t stream) {
-  launch(post_kernel, 1, 1, stream, proxy, slot, op);
+void launch_stage(const ProxyHandle& proxy, const SealingStage& stage, cudaStream_t stream) {
+  launch(stage_kernel<SealingStage>, {1, kernel_block_threads}, stream, proxy, stage);
 }
 
-void launch_serve(const ProxyHandle& proxy, int slot, cudaStream_t stream) {
-  launch(serve_kernel, 1, block_threads, stream, proxy, slot);
+void launch_moves(std::span<const Move> moves, int blocks, cudaStream_t stream) {
+  while (!moves.empty()) {
+    Moves batch = {};
+    batch.count = static_cast<int>(std::min<std::size_t>(moves.size(), Moves::limit));
+    std::copy_n(moves.begin(), batch.count, batch.items);
+    launch(move_kernel, {blocks, kernel_block_threads}, stream, batch);
+    moves = moves.subspan(batch.count);
+  }
 }
 
-void launch_exchange(const ProxyHandle& proxy, std::uint64_t op, cudaStream_t stream) {
-  launch(exchange_kernel, 1, block_threads, stream, proxy, op);
-}
-
-void launch_seal(const ProxyHandle& proxy, std::span<const Output> outputs, Ending ending,
-                 cudaStream_t stream) {
-  if (outputs.empty() && ending == Ending::messages) return;
-  in_batches(outputs, [&](const Batch<Output>& batch) {
-    launch(seal_kernel, 1, block_threads, stream, proxy, ending, batch);
-  });
+void launch_service(const Service& service, int blocks, cudaStream_t stream) {
+  launch(service_kernel, {blocks, kernel_block_threads, warp_scratch_bytes}, stream, service);
 }
 
 }  // namespace kingpost::detail::multihost

@@ -1,6 +1,7 @@
 #include "engine/multihost/network_op.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace kingpost::detail::multihost {
@@ -18,21 +19,36 @@ std::int64_t envelope_of(const std::array<std::uint64_t, 5>& words) {
                                    static_cast<std::uint64_t>(tag.type));
 }
 
-Task run_strand(int strand, std::size_t bytes, std::size_t piece_bytes, const PieceTask& piece) {
-  for (std::size_t offset = strand * piece_bytes; offset < bytes;
-       offset += net::strands * piece_bytes) {
-    co_await piece(strand, offset, std::min(piece_bytes, bytes - offset));
+Task run_strand(int strand, int strands, std::size_t length, std::size_t piece_length,
+                const PieceTask& piece) {
+  for (std::size_t offset = strand * piece_length; offset < length;
+       offset += strands * piece_length) {
+    co_await piece(strand, offset, std::min(piece_length, length - offset));
   }
+}
+
+/// Whether a piece that is staged may arrive packed. Only its sender decides.
+bool can_pack(ConstArray piece) {
+  return piece.bytes() >= least_packed_piece_bytes && blocks_in_tile(piece.type) != 0;
 }
 
 }  // namespace
 
 OpContext::OpContext(MultiHostGroup& shared, BufferPool& buffers,
-                     std::shared_ptr<const NetworkOp> op, std::optional<StagedCopy> staged)
-    : network(shared), buffers_(buffers), op_(std::move(op)), staged_(std::move(staged)) {}
+                     std::shared_ptr<const NetworkOp> op, int slot, std::optional<Staging> staging)
+    : network(shared),
+      buffers_(buffers),
+      op_(std::move(op)),
+      first_lane_(slot * net::strand_limit),
+      staging_(std::move(staging)) {}
+
+Task OpContext::run() {
+  co_await op_->work(*this);
+  if (staging_) co_await staging_->end(std::max(op_->servers, 1));
+}
 
 bool OpContext::poll() {
-  if (!task_) task_ = op_->work(*this);
+  if (!task_) task_ = run();
   if (task_->poll()) return true;
   if (const std::optional<int> peer = network.data.mismatched_peer(); peer && is_collective()) {
     suspect_mismatch(*peer);
@@ -40,7 +56,7 @@ bool OpContext::poll() {
   return false;
 }
 
-std::uint64_t OpContext::progress() const { return steps_ + (staged_ ? staged_->progress() : 0); }
+std::uint64_t OpContext::progress() const { return steps_ + (staging_ ? staging_->progress() : 0); }
 
 Site OpContext::site() const {
   return is_collective() ? network.detector.own_heartbeat().site() : name_of(op_->operation);
@@ -54,6 +70,7 @@ void OpContext::suspect_mismatch(int peer) {
 std::vector<int> OpContext::inspect(Clock::duration waited) {
   // A rank counts as gone only once its last piece is here, so the op must look after this.
   const std::vector<int> departed = network.detector.departed();
+  if (!departed.empty()) network.data.settle();
   const std::uint64_t before = progress();
   std::vector<int> awaited;
   awaited_ = &awaited;
@@ -114,58 +131,117 @@ Task OpContext::complete(Transfers& transfers) {
   });
 }
 
-std::shared_ptr<std::byte[]> OpContext::borrow(std::size_t bytes) {
-  if (staged_ && bytes > Pinned::bounce_bytes / 8 && bytes <= net::payload_limit) {
-    if (auto buffer = staged_->pool.take_buffer()) return buffer;
-  }
-  return buffers_.take(bytes);
+Task OpContext::send_from_host(Path path, const void* data, std::size_t bytes) {
+  Transfers transfers;
+  post_send(transfers, path, data, bytes);
+  co_await complete(transfers);
+}
+
+Task OpContext::receive_to_host(Path path, void* data, std::size_t bytes) {
+  Transfers transfers;
+  post_receive(transfers, path, data, bytes);
+  co_await complete(transfers);
+}
+
+/// Staged pieces spend half their time with the device, so it takes more to keep the network busy.
+/// They must also fit the pinned buffers.
+Strands OpContext::strands_for(std::size_t bytes, int peers) const {
+  if (!staging_) return {net::strand_limit / 2};
+  return {std::clamp(2 * net::strand_limit / peers, 2, net::strand_limit),
+          std::clamp(std::bit_ceil(bytes / 4), least_packed_piece_bytes, net::payload_limit)};
 }
 
 Task OpContext::copy(CopyKind kind, void* to, const void* from, std::size_t bytes) {
   if (bytes == 0 || to == from) co_return;
-  if (staged_) {
-    co_await staged_->copy(kind, static_cast<std::byte*>(to), static_cast<const std::byte*>(from),
-                           bytes);
+  if (staging_) {
+    co_await staging_->copy(kind, static_cast<std::byte*>(to), static_cast<const std::byte*>(from),
+                            bytes);
   } else {
     std::memcpy(to, from, bytes);
   }
 }
 
-Task OpContext::send_piece(Path path, const std::byte* data, std::size_t bytes) {
-  std::shared_ptr<std::byte[]> staging;
-  if (is_staged()) {
-    staging = borrow(bytes);
-    co_await copy(CopyKind::to_host, staging.get(), data, bytes);
-    data = staging.get();
+Task OpContext::carry_out(WorkOrder order) {
+  if (staging_) co_await staging_->carry_out(order);
+}
+
+std::optional<std::byte*> OpContext::reach(const void* data, std::size_t bytes,
+                                           bool is_output) const {
+  if (!staging_ || network.has_gpudirect || bytes == 0) {
+    return static_cast<std::byte*>(const_cast<void*>(data));
+  }
+  for (const Mirror& mirror : op_->mirrors) {
+    const std::size_t offset = address_of(data) - address_of(mirror.data);
+    if (mirror.is_output == is_output && offset < mirror.bytes && bytes <= mirror.bytes - offset) {
+      return staging_->mirror() + mirror.offset + offset;
+    }
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<std::byte[]> OpContext::staging_buffer(std::size_t bytes) {
+  std::shared_ptr<std::byte[]> buffer = staging_ ? staging_->pool.take_buffer() : nullptr;
+  return buffer ? buffer : borrow(bytes);
+}
+
+Task OpContext::send_piece(Path path, ConstArray piece) {
+  std::size_t bytes = piece.bytes();
+  std::optional<std::byte*> data = reach(piece.data, bytes, false);
+  std::shared_ptr<std::byte[]> buffer;
+  if (!data && staging_) {
+    buffer = staging_buffer(bytes);
+    path.label.plain_bytes = can_pack(piece) ? bytes : 0;
+    WorkOrder order = {
+        .kind = can_pack(piece) && staging_->packs ? WorkOrder::Kind::pack : WorkOrder::Kind::copy,
+        .type = piece.type,
+        .bytes = static_cast<std::uint32_t>(bytes),
+        .to = buffer.get(),
+        .from = Parts::bytes_of(piece)};
+    co_await staging_->to_host(order);
+    bytes = order.bytes;
   }
   bytes_sent_ += bytes;
-  Transfers transfers = {network.data.send(path.peer, path.lane, path.label, data, bytes,
-                                           staged_ && !staging && bytes != 0)};
+  Transfers transfers = {network.data.send(path.peer, path.lane, path.label,
+                                           data.value_or(buffer.get()), bytes,
+                                           staging_ && network.has_gpudirect && bytes != 0)};
   co_await complete(transfers);
 }
 
-Task OpContext::receive_piece(Path path, std::byte* data, std::size_t bytes) {
-  std::shared_ptr<std::byte[]> staging;
-  if (is_staged()) staging = borrow(bytes);
-  Transfers transfers = {network.data.receive(path.peer, path.lane, path.label,
-                                              staging ? staging.get() : data, bytes,
-                                              staged_ && !staging && bytes != 0)};
+Task OpContext::receive_piece(Path path, Array piece) {
+  const std::size_t bytes = piece.bytes();
+  const std::optional<std::byte*> data = reach(piece.data, bytes, true);
+  std::shared_ptr<std::byte[]> buffer;
+  if (!data) {
+    buffer = staging_buffer(bytes);
+    path.label.plain_bytes = can_pack(piece) ? bytes : 0;
+  }
+  const std::shared_ptr<net::Transfer> transfer =
+      network.data.receive(path.peer, path.lane, path.label, data.value_or(buffer.get()), bytes,
+                           staging_ && network.has_gpudirect && bytes != 0);
+  Transfers transfers = {transfer};
   co_await complete(transfers);
-  if (staging) co_await copy(CopyKind::to_device, data, staging.get(), bytes);
+  if (data || !staging_) co_return;
+  const WorkOrder order = {
+      .kind = transfer->bytes < bytes ? WorkOrder::Kind::unpack : WorkOrder::Kind::copy,
+      .type = piece.type,
+      .bytes = static_cast<std::uint32_t>(bytes),
+      .to = Parts::bytes_of(piece),
+      .from = buffer.get()};
+  co_await staging_->to_device(order, transfer->bytes);
 }
 
-Task OpContext::send(Path path, const std::byte* data, std::size_t bytes) {
-  const PieceTask piece = [&](int strand, std::size_t offset, std::size_t length) {
-    return send_piece(path.on_strand(strand), data + offset, length);
-  };
-  co_await in_strands(bytes, net::payload_limit, piece);
+Task OpContext::send(Path path, ConstArray array, int peers) {
+  return in_strands(array, strands_for(array.bytes(), peers),
+                    [this, path](int strand, ConstArray piece) {
+                      return send_piece(path.on_strand(strand), piece);
+                    });
 }
 
-Task OpContext::receive(Path path, std::byte* data, std::size_t bytes) {
-  const PieceTask piece = [&](int strand, std::size_t offset, std::size_t length) {
-    return receive_piece(path.on_strand(strand), data + offset, length);
-  };
-  co_await in_strands(bytes, net::payload_limit, piece);
+Task OpContext::receive(Path path, Array array, int peers) {
+  return in_strands(array, strands_for(array.bytes(), peers),
+                    [this, path](int strand, Array piece) {
+                      return receive_piece(path.on_strand(strand), piece);
+                    });
 }
 
 Task OpContext::agree_on_host() {
@@ -188,12 +264,12 @@ Task OpContext::report(Fault fault) {
   co_await Until([] { return false; });
 }
 
-Task in_strands(std::size_t bytes, std::size_t piece_bytes, const PieceTask& piece) {
-  if (bytes <= piece_bytes) return piece(0, 0, bytes);
+Task in_strands(std::size_t length, std::size_t piece_length, int strands, const PieceTask& piece) {
+  if (length <= piece_length) return piece(0, 0, length);
   std::vector<Task> tasks;
-  tasks.reserve(net::strands);
-  for (int strand = 0; strand < net::strands; ++strand) {
-    tasks.push_back(run_strand(strand, bytes, piece_bytes, piece));
+  tasks.reserve(strands);
+  for (int strand = 0; strand < strands; ++strand) {
+    tasks.push_back(run_strand(strand, strands, length, piece_length, piece));
   }
   return all(std::move(tasks));
 }

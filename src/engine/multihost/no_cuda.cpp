@@ -3,8 +3,7 @@
 
 namespace kingpost::detail::multihost {
 
-std::unique_ptr<Steps> make_gpu_steps(MultiHostGroup& /*network*/, LocalExecutor& local,
-                                      std::size_t /*scratch_bytes*/) {
+std::unique_ptr<Steps> make_gpu_steps(MultiHostGroup& /*network*/, LocalExecutor& local) {
   refuse_gpu(local.device().index());
 }
 

@@ -10,8 +10,12 @@ constexpr std::uint64_t grace_ns = 3'000'000'000;
 
 }  // namespace
 
-Proxy::Proxy(MultiHostGroup& network, Runner& runner, std::span<std::byte> pinned)
-    : network_(network), runner_(runner), pool_(pinned), shared_(pool_.pinned().proxy) {
+Proxy::Proxy(MultiHostGroup& network, Runner& runner, PinnedPool pool, bool packs)
+    : network_(network),
+      runner_(runner),
+      pool_(std::move(pool)),
+      packs_(packs),
+      shared_(pool_.pinned().proxy) {
   network.awaits_proxy = true;
   thread_.emplace("kingpost-proxy", [this](bool is_stopping) { return poll(is_stopping); });
 }
@@ -20,25 +24,33 @@ ProxyHandle Proxy::handle() const {
   return {&shared_, nullptr, {}, to_ns(network_.options().timeout) + grace_ns};
 }
 
-std::uint64_t Proxy::enrol(NetworkOp op, bool captured) {
+std::uint64_t Proxy::enrol(std::shared_ptr<const NetworkOp> op, bool captured) {
   const std::scoped_lock lock(mutex_);
-  ops_[++last_number_] = {std::make_shared<const NetworkOp>(std::move(op)), captured};
+  ops_[++last_number_] = {std::move(op), captured};
   has_ops_ = true;
   thread_->wake();
   return last_number_;
 }
 
+std::shared_ptr<const NetworkOp> Proxy::take(std::uint64_t number) {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = ops_.find(number);
+  std::shared_ptr<const NetworkOp> op = entry->second.op;
+  if (!entry->second.captured) ops_.erase(entry);
+  has_ops_ = !ops_.empty();
+  return op;
+}
+
 bool Proxy::admit() {
   if (!shared_.queue.has_reached(next_ticket_, SlotStage::posted)) return false;
   const OpPost& post = shared_.queue.slot(next_ticket_++);
-  const auto index = static_cast<int>(load_relaxed(&post.slot));
-  const std::scoped_lock lock(mutex_);
-  const auto entry = ops_.find(load_relaxed(&post.op));
-  runner_.add(
-      entry->second.op, StagedCopy(pool_, index),
-      [&slot = shared_.slots[index], done = next_ticket_] { store_release(&slot.done, done); });
-  if (!entry->second.captured) ops_.erase(entry);
-  has_ops_ = !ops_.empty();
+  const auto slot = static_cast<int>(load_relaxed(&post.slot));
+  if (const std::uint64_t number = load_relaxed(&post.announcement); number != 0) {
+    runner_.add(take(number), slot, std::nullopt);
+  }
+  if (const std::uint64_t number = load_relaxed(&post.op); number != 0) {
+    runner_.add(take(number), slot, Staging(pool_, slot, packs_));
+  }
   return true;
 }
 

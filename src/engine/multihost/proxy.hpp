@@ -12,13 +12,12 @@ namespace kingpost::detail::multihost {
 
 class Proxy : Immovable {
  public:
-  /// `pinned` is zeroed, and begins with a Pinned. Kernels that come after it has been destroyed
-  /// fail.
-  Proxy(MultiHostGroup& network, Runner& runner, std::span<std::byte> pinned);
+  /// Kernels that come after it has been destroyed fail.
+  Proxy(MultiHostGroup& network, Runner& runner, PinnedPool pool, bool packs);
 
   /// Returns the number for a kernel to post. A captured op is kept, since a graph may post it
   /// at any time.
-  std::uint64_t enrol(NetworkOp op, bool captured);
+  std::uint64_t enrol(std::shared_ptr<const NetworkOp> op, bool captured);
   /// Without the device's part.
   [[nodiscard]] ProxyHandle handle() const;
 
@@ -33,12 +32,14 @@ class Proxy : Immovable {
   void finish();
   /// Takes the next post, if it is there.
   bool admit();
+  std::shared_ptr<const NetworkOp> take(std::uint64_t number);
   /// Fails the communicator if a kernel has given cause.
   void heed_kernels();
 
   MultiHostGroup& network_;
   Runner& runner_;
   PinnedPool pool_;
+  bool packs_;
   ProxySlots& shared_;
   std::uint64_t next_ticket_ = 0;
   Clock::time_point last_heartbeat_;

@@ -1,46 +1,50 @@
 // How kernels hand ops to the proxy thread, in pinned memory.
 //
-// A kernel posts an op's number and a slot. The proxy runs the op, and orders in that slot the
-// copies that it needs between the GPU and pinned memory. The kernel that waits for the op makes
-// them, so the proxy never calls CUDA, which could hold it up behind that very kernel.
+// A kernel posts an op's number and a slot. The proxy runs the op, and puts into a ring the orders
+// for whatever it needs of the device. The blocks that wait for the op carry them out, so the proxy
+// never calls CUDA, which could hold it up behind those very blocks.
+//
+// Each block takes the ring's next number, and waits for that order. After the op the proxy adds an
+// end for each block. So no block waits for another, and they need not be resident together.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "kingpost/atom/strided.hpp"
+#include "engine/multihost/orders.hpp"
 #include "kingpost/protocol/hold.hpp"
 #include "kingpost/protocol/proxy_queue.hpp"
 
 namespace kingpost::detail::multihost {
 
-/// A collective has two ops under way, and an announcement. Sends and receives take any other.
-inline constexpr int announcement_slot = 2;
-inline constexpr int first_shared_slot = 3;
+/// A collective's ops take two slots in turn, so that one chunk is on the data channel while the
+/// next is prepared. They share the first one's ring.
+inline constexpr int slot_count = 2;
+/// Sends and receives take any slot from here on. The one between keeps room in the queue for a
+/// collective's announcement.
+inline constexpr int first_shared_slot = slot_count + 1;
 inline constexpr int proxy_slot_count = 32;
-inline constexpr int order_limit = 16;
-/// The ticket of an op that was not posted.
-inline constexpr std::uint64_t no_ticket = ~std::uint64_t{0};
+inline constexpr int order_limit = 64;
+inline constexpr std::size_t mirror_bytes = std::size_t{32} << 10;
 
-struct CopyOrder {
-  std::uint64_t to;
-  std::uint64_t from;
-  std::uint64_t bytes;
-};
+KINGPOST_ANYWHERE constexpr int ring_of(int slot) { return slot < slot_count ? 0 : slot; }
 
-struct ProxySlot {
-  /// The orders that kernels have carried out, ever.
+struct OrderEntry {
+  static constexpr int order_words = sizeof(WorkOrder) / sizeof(std::uint64_t);
+
+  /// The proxy writes this line. The flag is one more than the order's number, above its kind.
+  alignas(64) std::uint64_t flag;
+  std::uint64_t order[order_words];
+  /// One more than the number of the last order that was carried out here, and what that gave.
   alignas(64) std::uint64_t served;
-
-  // The proxy writes these.
-  alignas(64) std::uint64_t ordered;
-  /// One more than the ticket of the last op that succeeded.
-  std::uint64_t done;
-  CopyOrder orders[order_limit];
+  std::uint64_t result;
 };
+static_assert(sizeof(OrderEntry) == 128);
 
 struct OpPost {
   alignas(64) std::uint64_t stage;
+  /// Ops' numbers, or 0. The announcement comes first, and has no orders.
+  std::uint64_t announcement;
   std::uint64_t op;
   std::uint64_t slot;
 };
@@ -48,27 +52,30 @@ struct OpPost {
 struct ProxySlots {
   /// A slot has one post at most that the proxy has yet to take, so no kernel waits for room.
   ProxyQueue<OpPost, proxy_slot_count> queue;
-  /// Set by a collective that began while another was running.
+  /// Set by a call that began while another in its lane was running.
   alignas(64) std::uint64_t overlapped;
-  ProxySlot slots[proxy_slot_count];
+  OrderEntry rings[proxy_slot_count][order_limit];
+  /// By ring: copies of a short op's buffers, which spare it all orders.
+  alignas(4096) std::byte mirrors[proxy_slot_count][mirror_bytes];
 };
 
 /// On the device.
 struct SlotState {
   std::uint64_t tickets;
-  /// 1 from a collective's first kernel to its last.
-  std::uint64_t running;
-  /// 1 while a kernel holds the slot.
+  /// 1 while a call holds the slot.
   std::uint64_t taken[proxy_slot_count];
-  /// One more than each slot's last ticket, and its orders carried out.
-  std::uint64_t ticket[proxy_slot_count];
-  std::uint64_t served[proxy_slot_count];
+  /// By ring: the numbers that blocks have taken.
+  std::uint64_t numbers[proxy_slot_count];
+  /// By a call's first lane, from its first kernel to its last: 1, below its slot if it took one.
+  std::uint64_t lanes[1 + 2 * max_job_ranks];
 };
 
-/// What a team's first thread tells the others.
-struct SlotNews {
-  int slot;
-  bool has_ended;
+/// What a team's first threads tell the others.
+struct ServerNews {
+  std::uint64_t order[OrderEntry::order_words];
+  std::uint64_t number;
+  /// 0 if the wait failed.
+  std::uint64_t flag;
 };
 
 struct ProxyHandle {
@@ -92,30 +99,6 @@ struct ProxyHandle {
     control->hold.wait();
   }
 
-  /// For one thread, around a collective. Two at once would take each other's slots, which only a
-  /// graph replay can bring about.
-  KINGPOST_INLINE void begin_collective() const {
-    if (fetch_or(&state->running, 1) == 0 || is_alarmed()) return;
-    store_release(&shared->overlapped, 1);
-    raise_alarm();
-  }
-  KINGPOST_INLINE void end_collective() const { store_relaxed(&state->running, 0); }
-
-  /// For one thread, after the op's input has been written. After an alarm that input may be
-  /// poison, and nothing is posted.
-  KINGPOST_INLINE void post(int index, std::uint64_t op) const {
-    if (is_alarmed()) {
-      state->ticket[index] = no_ticket;
-      return;
-    }
-    const std::uint64_t ticket = fetch_add(&state->tickets, 1);
-    state->ticket[index] = ticket + 1;
-    OpPost& entry = shared->queue.slot(ticket);
-    store_relaxed(&entry.op, op);
-    store_relaxed(&entry.slot, index);
-    shared->queue.advance(ticket, SlotStage::posted);
-  }
-
   /// For one thread. Returns false, with the alarm raised, unless `is_ready()` comes to hold.
   template <class Condition>
   KINGPOST_INLINE bool await(Condition is_ready) const {
@@ -124,57 +107,91 @@ struct ProxyHandle {
     return false;
   }
 
-  /// For a whole team: carries out the slot's orders until its op has ended.
-  template <class Team>
-  KINGPOST_INLINE void serve(const Team& team, int index, SlotNews& news) const {
-    ProxySlot& slot = shared->slots[index];
-    for (std::uint64_t served = state->served[index];;) {
-      if (team.thread() == 0) {
-        bool has_order = false;
-        const bool is_well = await([&] {
-          // Orders that are left belong to a call that failed, whose buffers may be gone.
-          if (state->ticket[index] == no_ticket) return false;
-          has_order = load_acquire(&slot.ordered) != served;
-          return has_order || load_acquire(&slot.done) == state->ticket[index];
-        });
-        news.has_ended = !is_well || !has_order;
+  /// For one thread, before a call's other steps. Returns whether the call may go on. Two in a lane
+  /// would take each other's slots, which only a graph replay can bring about.
+  [[nodiscard]] KINGPOST_INLINE bool begin_call(int lane) const {
+    if (fetch_or(&state->lanes[lane], 1) != 0) {
+      if (!is_alarmed()) store_release(&shared->overlapped, 1);
+      raise_alarm();
+      return false;
+    }
+    if (lane == 0) return true;
+    int slot = first_shared_slot;
+    const bool has_slot = await([&] {
+      slot = slot + 1 < proxy_slot_count ? slot + 1 : first_shared_slot;
+      return fetch_or(&state->taken[slot], 1) == 0;
+    });
+    if (!has_slot) return false;
+    // Pairs with the release below, by the call that held the slot before.
+    (void)load_acquire(&state->taken[slot]);
+    store_relaxed(&state->lanes[lane], 2 * slot + 1);
+    return true;
+  }
+
+  /// The one that a call took, which for a collective is 0.
+  [[nodiscard]] KINGPOST_INLINE int slot_of(int lane) const {
+    return lane == 0 ? 0 : static_cast<int>(load_relaxed(&state->lanes[lane]) / 2);
+  }
+
+  /// For one thread, after a call that has succeeded.
+  KINGPOST_INLINE void end_call(int lane) const {
+    if (lane != 0) store_release(&state->taken[slot_of(lane)], 0);
+    store_relaxed(&state->lanes[lane], 0);
+  }
+
+  /// For one thread, after the op's input has been written.
+  KINGPOST_INLINE void post(std::uint64_t announcement, std::uint64_t op, int slot) const {
+    const std::uint64_t ticket = fetch_add(&state->tickets, 1);
+    OpPost& entry = shared->queue.slot(ticket);
+    store_relaxed(&entry.announcement, announcement);
+    store_relaxed(&entry.op, op);
+    store_relaxed(&entry.slot, slot);
+    shared->queue.advance(ticket, SlotStage::posted);
+  }
+
+  /// For a whole team: has `server` carry out the ring's orders until the oldest op there has
+  /// ended. Returns whether it has. If not, the proxy has let go of the buffers, or stands still.
+  template <class Team, class Server>
+  KINGPOST_INLINE bool serve(const Team& team, int ring, bool is_healthy, ServerNews& news,
+                             const Server& server) const {
+    for (;;) {
+      if (team.thread() == 0) await_order(ring, is_healthy, news);
+      // Puts the acquire before every thread's accesses.
+      team.sync();
+      const std::uint64_t number = news.number;
+      OrderEntry& entry = shared->rings[ring][number % order_limit];
+      if (news.flag == 0) return false;
+      if (static_cast<WorkOrder::Kind>(news.flag & 0xff) == WorkOrder::Kind::end) {
+        if (team.thread() == 0) store_relaxed(&entry.served, number + 1);
+        return true;
       }
+      // One warp's loads of a line of host memory are one request.
+      on_threads(team, OrderEntry::order_words,
+                 [&](int word) { news.order[word] = load_relaxed(&entry.order[word]); });
       team.sync();
-      if (news.has_ended) return;
-      const CopyOrder& order = slot.orders[served % order_limit];
-      copy_runs(team.thread(), team.threads(),
-                {reinterpret<const std::byte*>(load_relaxed(&order.from))},
-                {reinterpret<std::byte*>(load_relaxed(&order.to))}, load_relaxed(&order.bytes));
-      ++served;
+      const std::uint32_t result =
+          server(team, load_value<WorkOrder>(reinterpret_cast<const std::byte*>(news.order)));
+      // Puts every thread's accesses before the release.
       team.sync();
       if (team.thread() == 0) {
-        state->served[index] = served;
-        store_release(&slot.served, served);
+        store_relaxed(&entry.result, result);
+        store_release(&entry.served, number + 1);
       }
     }
   }
 
-  /// For a whole team: posts an op of sends and receives in any free slot, and serves it.
-  template <class Team>
-  KINGPOST_INLINE void run_anywhere(const Team& team, std::uint64_t op, SlotNews& news) const {
-    if (team.thread() == 0) {
-      int index = first_shared_slot;
-      const bool has_slot = await([&] {
-        index = index + 1 < proxy_slot_count ? index + 1 : first_shared_slot;
-        return fetch_or(&state->taken[index], 1) == 0;
-      });
-      news.slot = has_slot ? index : -1;
-      if (has_slot) {
-        // Pairs with the release below, by the kernel that held the slot before.
-        (void)load_acquire(&state->taken[index]);
-        post(index, op);
-      }
-    }
-    team.sync();
-    const int index = news.slot;
-    if (index < 0) return;
-    serve(team, index, news);
-    if (team.thread() == 0) store_release(&state->taken[index], 0);
+ private:
+  /// After a failure no order is taken, since its buffers may be gone.
+  KINGPOST_INLINE void await_order(int ring, bool is_healthy, ServerNews& news) const {
+    const std::uint64_t number = fetch_add(&state->numbers[ring], 1);
+    const std::uint64_t* const word = &shared->rings[ring][number % order_limit].flag;
+    std::uint64_t flag = 0;
+    const bool has_come = await([&] {
+      flag = load_acquire(word);
+      return is_healthy && flag >> 8 == number + 1;
+    });
+    news.number = number;
+    news.flag = has_come ? flag : 0;
   }
 };
 

@@ -13,17 +13,16 @@ namespace kingpost::detail::multihost {
 struct RailWork {
   Combiner combiner;
   ExchangePlan exchange = ExchangePlan::one_shot;
-  /// In host memory. They may be the same if their types are.
+  /// They may be the same if their types are.
   const std::byte* partial = nullptr;
   std::byte* result = nullptr;
   std::size_t count = 0;
+  /// With these, all three lie on the device.
+  std::span<std::byte> inboxes;
   /// The only host that needs the result. It takes one or two shots.
   std::optional<int> receiver;
 };
 
 Task run_on_rail(OpContext& context, const RailWork& work);
-
-/// The most that a rank takes from each of `sources` at a time.
-std::size_t shard_bytes(int sources);
 
 }  // namespace kingpost::detail::multihost

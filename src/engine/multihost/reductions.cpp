@@ -4,13 +4,27 @@
 
 #include "engine/multihost/calls.hpp"
 #include "engine/multihost/rails.hpp"
+#include "engine/multihost/summation.hpp"
 #include "tuning/link_model.hpp"
 
 namespace kingpost::detail::multihost {
 namespace {
 
 Combiner combiner_for(const Sequence& sequence, DataType type, Op op) {
-  return {type, partial_type(type, sequence.head.order), op, sequence.network.size()};
+  const HostMap& hosts = sequence.network.hosts();
+  return {type, partial_type(type, sequence.head.order, hosts.hosts() == hosts.ranks()), op,
+          hosts.ranks()};
+}
+
+/// Whether a GPU leaves the additions of a call with so many elements to its host.
+bool is_short(const Scratch& scratch, const Combiner& combiner, std::size_t count) {
+  return scratch.pinned.partial != nullptr && combiner.partial_bytes(count) <= scratch.short_bytes;
+}
+
+/// For an op that has no buffers on the device but those of a chunk.
+NetworkOp on_chunk(NetworkOp op, const ChunkBuffers& buffers) {
+  op.device_bytes = buffers.inboxes.empty() ? 0 : ~std::size_t{0};
+  return op;
 }
 
 Move to_partial(const Combiner& combiner, ConstArray elements, std::byte* partial) {
@@ -43,7 +57,8 @@ class AllReduce {
         root_(root),
         index_(network_.hosts().index_of(network_.rank())),
         chunk_count_(scratch_.bytes / combiner_.partial_bytes(1)),
-        is_alone_(network_.neighbours().size() == 1 && sequence.steps.is_on_host),
+        is_alone_(network_.neighbours().size() == 1),
+        is_short_(is_short(scratch_, combiner_, x.count)),
         keeps_result_(root.value_or(network_.rank()) == network_.rank()) {}
 
   void issue() {
@@ -74,51 +89,62 @@ class AllReduce {
     return {first, count, Parts::of(counts)};
   }
 
+  [[nodiscard]] const ChunkBuffers& buffers(int slot) const {
+    return is_short_ ? scratch_.pinned : scratch_.slots[slot];
+  }
+
   /// Where the rail leaves this rank's slice.
   [[nodiscard]] Array result_of(const Chunk& chunk, int slot) const {
-    if (keeps_result_ && sequence_.steps.is_on_host) {
+    if (keeps_result_ && !is_short_) {
       return chunk.slices.in(Parts::slice(out_, chunk.first, chunk.count), index_);
     }
-    return {scratch_.results[slot], static_cast<std::size_t>(chunk.slices.counts[index_]), x_.type};
+    return {buffers(slot).result, static_cast<std::size_t>(chunk.slices.counts[index_]), x_.type};
   }
 
   /// Returns this rank's slice of its host's partial result.
   const std::byte* reduce_on_host(const Chunk& chunk, int slot) {
     ConstArray source = Parts::slice(x_, chunk.first, chunk.count);
-    if (combiner_.partial_type != x_.type) {
-      std::byte* const wide = is_alone_ ? scratch_.partials[slot] : scratch_.packed;
+    if (combiner_.partial_type != x_.type || (is_alone_ && is_short_)) {
+      std::byte* const wide = is_alone_ ? buffers(slot).partial : scratch_.packed;
       const Move widen = to_partial(combiner_, source, wide);
       sequence_.steps.move({&widen, 1});
       source = {wide, chunk.count, combiner_.partial_type};
     }
     if (is_alone_) return Parts::bytes_of(source);
-    const Array partial(scratch_.partials[slot], chunk.slices.counts[index_], source.type);
+    const Array partial(buffers(slot).partial, chunk.slices.counts[index_], source.type);
     sequence_.on_host({collectives::reduce_scatter, source, partial, combiner_.partial_op},
                       {chunk.slices.counts, chunk.slices.counts});
-    return scratch_.partials[slot];
+    return buffers(slot).partial;
   }
 
   void begin(const Chunk& chunk, int slot) {
     const Array result = result_of(chunk, slot);
+    const Order order = order_of_hosts(x_.type, combiner_.partial_type, sequence_.head.order);
     const RailLoad load = {network_.hosts().hosts(), combiner_.partial_bytes(result.count),
-                           result.bytes(), root_ ? Order::rank : sequence_.head.order};
-    const RailWork work = {
-        combiner_,
-        choose_exchange(load, network_.has_rdma ? rdma_link : tcp_link, sequence_.forced),
-        reduce_on_host(chunk, slot),
-        Parts::bytes_of(result),
-        result.count,
-        root_ ? std::optional(network_.hosts().host_of(*root_)) : std::nullopt};
+                           result.bytes(), root_ ? Order::rank : order};
+    const RailWork work = {combiner_,
+                           choose_exchange(load, network_.has_rdma ? rdma_link : tcp_link,
+                                           network_.job.infos[0].exchange),
+                           reduce_on_host(chunk, slot),
+                           Parts::bytes_of(result),
+                           result.count,
+                           buffers(slot).inboxes,
+                           root_ ? std::optional(network_.hosts().host_of(*root_)) : std::nullopt};
     auto run = [work](OpContext& context) { return agree_and_run(context, work); };
     // Hosts that only send would not hear that the others disagree.
-    sequence_.steps.start(slot, root_ ? sequence_.greeting_op(run) : sequence_.op(run));
+    sequence_.steps.start(
+        slot, on_chunk(root_ ? sequence_.greeting_op(run) : sequence_.op(run), buffers(slot)));
   }
 
   void end(const Chunk& chunk, int slot) {
     sequence_.steps.finish(slot);
-    if (is_alone_ || (root_ && network_.hosts().host_of(*root_) != network_.host())) return;
+    if (root_ && network_.hosts().host_of(*root_) != network_.host()) return;
     const Array whole = keeps_result_ ? Parts::slice(out_, chunk.first, chunk.count)
                                       : Array(scratch_.gathered, chunk.count, x_.type);
+    if (is_alone_) {
+      sequence_.copy(whole.data, result_of(chunk, slot).data, whole.bytes());
+      return;
+    }
     sequence_.on_host({collectives::all_gather, result_of(chunk, slot), whole},
                       {chunk.slices.counts, chunk.slices.counts});
   }
@@ -134,6 +160,7 @@ class AllReduce {
   std::size_t chunk_count_;
   /// Whether there is nothing to do on the host.
   bool is_alone_;
+  bool is_short_;
   bool keeps_result_;
 };
 
@@ -148,59 +175,45 @@ struct Handover {
   Combiner combiner;
   std::vector<Slice> for_others;
   Slice own;
-  /// In host memory, and then on the device.
   std::byte* result;
-  std::byte* out;
+  std::span<std::byte> inboxes;
+  /// Of any rank's slice.
+  std::size_t most_count;
 };
 
-Task finish_piece(OpContext& context, const Handover& handover, int strand, std::size_t first,
-                  std::size_t count) {
-  const HostMap& hosts = context.network.hosts();
+Task send_slices_piece(const Summation& summation, const Handover& handover, int strand,
+                       std::size_t first, std::size_t count) {
   const Combiner& combiner = handover.combiner;
-  const std::size_t bytes = combiner.partial_bytes(count);
-  const std::shared_ptr<std::byte[]> inboxes = context.borrow(hosts.hosts() * bytes);
-  std::vector<const std::byte*> sources(hosts.hosts(),
-                                        handover.own.partial + combiner.partial_bytes(first));
-  Transfers transfers;
-  for (int host = 0; host < hosts.hosts(); ++host) {
-    if (host == context.network.host()) continue;
-    sources[host] = inboxes.get() + host * bytes;
-    context.post_receive(transfers, context.path(hosts.agent(context.network.rank(), host), strand),
-                         inboxes.get() + host * bytes, bytes);
-  }
-  co_await context.complete(transfers);
-  const std::size_t offset = combiner.result_bytes(first);
-  combiner.finish(sources, inboxes.get(), handover.result + offset, count);
-  co_await context.copy(CopyKind::to_device, handover.out + offset, handover.result + offset,
-                        combiner.result_bytes(count));
-}
-
-Task send_slices_piece(OpContext& context, const Handover& handover, int strand, std::size_t first,
-                       std::size_t count) {
-  Transfers transfers;
+  std::vector<Task> sends;
   for (const Handover::Slice& slice : handover.for_others) {
     if (first >= slice.count) continue;
-    context.post_send(transfers, context.path(slice.rank, strand),
-                      slice.partial + handover.combiner.partial_bytes(first),
-                      handover.combiner.partial_bytes(std::min(count, slice.count - first)));
+    const ConstArray piece(slice.partial + combiner.partial_bytes(first),
+                           std::min(count, slice.count - first), combiner.partial_type);
+    sends.push_back(summation.send(summation.context.path(slice.rank, strand), piece));
   }
-  co_await context.complete(transfers);
+  return all(std::move(sends));
 }
 
 Task hand_over(OpContext& context, const Handover& handover) {
-  const std::size_t piece_count =
-      shard_bytes(context.network.hosts().hosts()) / handover.combiner.partial_bytes(1);
+  const Combiner& combiner = handover.combiner;
+  const Summation summation(context, combiner, handover.inboxes,
+                            combiner.partial_bytes(handover.most_count));
   std::size_t longest = 0;
   for (const Handover::Slice& slice : handover.for_others) longest = std::max(longest, slice.count);
   const PieceTask send = [&](int strand, std::size_t first, std::size_t count) {
-    return send_slices_piece(context, handover, strand, first, count);
+    return send_slices_piece(summation, handover, strand, first, count);
   };
   const PieceTask finish = [&](int strand, std::size_t first, std::size_t count) {
-    return finish_piece(context, handover, strand, first, count);
+    return summation.gather_and_finish(strand, {},
+                                       handover.own.partial + combiner.partial_bytes(first),
+                                       handover.result + combiner.result_bytes(first), count);
   };
+  const std::size_t piece_count = summation.shard_count();
   std::vector<Task> tasks;
-  tasks.push_back(in_strands(longest, piece_count, send));
-  if (handover.own.count != 0) tasks.push_back(in_strands(handover.own.count, piece_count, finish));
+  tasks.push_back(in_strands(longest, piece_count, summation.strands(), send));
+  if (handover.own.count != 0) {
+    tasks.push_back(in_strands(handover.own.count, piece_count, summation.strands(), finish));
+  }
   co_await all(std::move(tasks));
 }
 
@@ -217,6 +230,10 @@ void reduce_scatter(Sequence& sequence, ConstArray x, const Parts& parts, Array 
   const Combiner combiner = combiner_for(sequence, x.type, op);
   const std::size_t slice_count =
       std::bit_floor(scratch.bytes / combiner.partial_bytes(network.size()));
+  const std::size_t longest = std::ranges::max(parts.counts);
+  const bool is_brief =
+      longest <= slice_count && is_short(scratch, combiner, longest * network.size());
+  const bool is_alone = network.neighbours().size() == 1;
   const auto agent_of = [&](int rank) { return network.hosts().agent(rank, network.host()); };
   std::vector<int> by_agent(network.size());
   std::iota(by_agent.begin(), by_agent.end(), 0);
@@ -224,10 +241,16 @@ void reduce_scatter(Sequence& sequence, ConstArray x, const Parts& parts, Array 
 
   const auto begin = [&](std::size_t round, int slot) {
     const std::size_t first = round * slice_count;
+    const ChunkBuffers& buffers = is_brief ? scratch.pinned : scratch.slots[slot];
     std::byte* const to =
         Parts::bytes_of(out) + std::min(combiner.result_bytes(first), out.bytes());
-    Handover handover = {
-        combiner, {}, {}, sequence.steps.is_on_host ? to : scratch.results[slot], to};
+    Handover handover = {combiner,
+                         {},
+                         {},
+                         is_brief ? buffers.result : to,
+                         buffers.inboxes,
+                         std::min(slice_count, longest - first)};
+    std::byte* const packing = is_alone ? buffers.partial : scratch.packed;
     std::vector<Move> moves;
     std::vector<std::int64_t> counts(network.neighbours().size());
     std::size_t packed = 0;
@@ -236,10 +259,10 @@ void reduce_scatter(Sequence& sequence, ConstArray x, const Parts& parts, Array 
       if (first >= whole) continue;
       const ConstArray slice =
           Parts::slice(parts.in(x, rank), first, std::min(slice_count, whole - first));
-      moves.push_back(to_partial(combiner, slice, scratch.packed + combiner.partial_bytes(packed)));
+      moves.push_back(to_partial(combiner, slice, packing + combiner.partial_bytes(packed)));
       packed += slice.count;
       std::int64_t& held = counts[network.hosts().index_of(agent_of(rank))];
-      const Handover::Slice entry = {rank, scratch.partials[slot] + combiner.partial_bytes(held),
+      const Handover::Slice entry = {rank, buffers.partial + combiner.partial_bytes(held),
                                      slice.count};
       held += static_cast<std::int64_t>(slice.count);
       if (rank == network.rank()) {
@@ -249,20 +272,26 @@ void reduce_scatter(Sequence& sequence, ConstArray x, const Parts& parts, Array 
       }
     }
     sequence.steps.move(moves);
-    const Array partial(scratch.partials[slot], counts[network.hosts().index_of(network.rank())],
+    const Array partial(buffers.partial, counts[network.hosts().index_of(network.rank())],
                         combiner.partial_type);
-    sequence.on_host({collectives::reduce_scatter,
-                      {scratch.packed, packed, partial.type},
-                      partial,
-                      combiner.partial_op},
-                     {counts, counts});
-    sequence.steps.start(slot,
-                         sequence.greeting_op([handover = std::move(handover)](OpContext& context) {
-                           return hand_over(context, handover);
-                         }));
+    if (!is_alone) {
+      sequence.on_host({collectives::reduce_scatter,
+                        {packing, packed, partial.type},
+                        partial,
+                        combiner.partial_op},
+                       {counts, counts});
+    }
+    auto run = [handover = std::move(handover)](OpContext& context) {
+      return hand_over(context, handover);
+    };
+    sequence.steps.start(slot, on_chunk(sequence.greeting_op(std::move(run)), buffers));
   };
-  in_pipeline(std::max<std::size_t>(divide_up(std::ranges::max(parts.counts), slice_count), 1),
-              begin, [&](std::size_t /*round*/, int slot) { sequence.steps.finish(slot); });
+  in_pipeline(std::max<std::size_t>(divide_up(longest, slice_count), 1), begin,
+              [&](std::size_t /*round*/, int slot) { sequence.steps.finish(slot); });
+  if (is_brief) {
+    sequence.copy(out.data, scratch.pinned.result,
+                  combiner.result_bytes(parts.counts[network.rank()]));
+  }
 }
 
 }  // namespace kingpost::detail::multihost

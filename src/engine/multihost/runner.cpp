@@ -9,9 +9,9 @@ constexpr std::size_t lingering_bytes = std::size_t{16} << 10;
 
 }  // namespace
 
-void Runner::add(std::shared_ptr<const NetworkOp> op, std::optional<StagedCopy> staged,
+void Runner::add(std::shared_ptr<const NetworkOp> op, int slot, std::optional<Staging> staging,
                  std::function<void()> on_success) {
-  entries_.emplace_back(network_, buffers_, std::move(op), std::move(staged),
+  entries_.emplace_back(network_, buffers_, std::move(op), slot, std::move(staging),
                         std::move(on_success));
 }
 
@@ -23,11 +23,12 @@ bool Runner::step() {
   bool collective_is_running = false;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     const bool is_collective = entry->context.is_collective();
-    if (is_collective && collective_is_running) {
+    const bool is_behind = is_collective && collective_is_running;
+    if (is_behind && !entry->context.has_staging()) {
       ++entry;
-    } else if (advance(*entry, now)) {
+    } else if (advance(*entry, now, is_behind)) {
       if (entry->context.bytes_sent() > lingering_bytes) network_.linger();
-      entry->on_success();
+      if (entry->on_success) entry->on_success();
       entry = entries_.erase(entry);
       has_moved = true;
     } else {
@@ -42,12 +43,14 @@ bool Runner::step() {
   return (!entries_.empty() && network_.data.progress()) || has_moved;
 }
 
-bool Runner::advance(Entry& entry, Clock::time_point now) {
+bool Runner::advance(Entry& entry, Clock::time_point now, bool is_behind) {
   try {
     if (entry.context.poll()) return true;
     if (const std::uint64_t progress = entry.context.progress(); progress != entry.progress) {
       entry.progress = progress;
       entry.last_moved = entry.last_inspected = now;
+    } else if (is_behind) {
+      entry.last_moved = entry.last_inspected = now - Clock::duration(1);
     } else if (now - entry.last_inspected >= inspection_period) {
       inspect(entry, now);
     }

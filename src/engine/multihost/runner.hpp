@@ -1,5 +1,5 @@
-// Drives the data channel and the ops on it. Collectives run one after another, and sends and
-// receives beside them.
+// Drives the data channel and the ops on it. A CPU's collective ops run one after another, so that
+// their chunks stay in its cache. All others run side by side.
 #pragma once
 
 #include <atomic>
@@ -16,8 +16,8 @@ class Runner {
   explicit Runner(MultiHostGroup& network) : network_(network) {}
 
   /// `on_success` runs within `step`.
-  void add(std::shared_ptr<const NetworkOp> op, std::optional<StagedCopy> staged,
-           std::function<void()> on_success);
+  void add(std::shared_ptr<const NetworkOp> op, int slot, std::optional<Staging> staging,
+           std::function<void()> on_success = nullptr);
   [[nodiscard]] bool is_idle() const { return entries_.empty(); }
 
   /// Returns whether anything happened.
@@ -33,8 +33,8 @@ class Runner {
  private:
   struct Entry {
     Entry(MultiHostGroup& network, BufferPool& buffers, std::shared_ptr<const NetworkOp> op,
-          std::optional<StagedCopy> staged, std::function<void()> callback)
-        : context(network, buffers, std::move(op), std::move(staged)),
+          int slot, std::optional<Staging> staging, std::function<void()> callback)
+        : context(network, buffers, std::move(op), slot, std::move(staging)),
           on_success(std::move(callback)) {}
 
     OpContext context;
@@ -45,7 +45,8 @@ class Runner {
     Clock::time_point last_inspected;
   };
 
-  bool advance(Entry& entry, Clock::time_point now);
+  /// An op that `is_behind` another of its collective does not count as standing still.
+  bool advance(Entry& entry, Clock::time_point now, bool is_behind);
   void inspect(Entry& entry, Clock::time_point now);
 
   MultiHostGroup& network_;

@@ -24,11 +24,12 @@ using Queues = std::map<std::pair<int, bool>, Queue>;
 
 Task run_queue(OpContext& context, int peer, bool receives, const Queue& queue) {
   for (const Array& message : queue) {
-    const Path path = {peer, net::strands, {.count = message.count, .type = message.type}};
+    const Path path = {
+        peer, net::first_message_lane, {.count = message.count, .type = message.type}};
     if (receives) {
-      co_await context.receive(path, Parts::bytes_of(message), message.bytes());
+      co_await context.receive(path, message, 1);
     } else {
-      co_await context.send(path, Parts::bytes_of(message), message.bytes());
+      co_await context.send(path, message, 1);
     }
   }
 }
@@ -58,7 +59,9 @@ void Sequence::run(const Request& request) {
   const Array out = request.out;
   const int rank = network.rank();
   const std::size_t count = request.count(rank, network.size());
-  if (lists == nullptr && count == 0) return run_op([](OpContext& /*context*/) { return all({}); });
+  if (lists == nullptr && count == 0) {
+    return run_op(greeting_op([](OpContext& /*context*/) { return all({}); }));
+  }
 
   const auto sent = [&] {
     if (lists != nullptr)
@@ -105,38 +108,48 @@ void Sequence::run(const std::vector<PeerMessage>& messages) {
       remote[{peer, receiving}].emplace_back(messages[i].data(), array.count, array.type);
     }
   }
-  std::function<void(Stream)> run_nearby;
+  NearbyMessages run_nearby;
   if (!nearby.empty()) {
-    run_nearby = [&](Stream stream) {
-      local.run(nearby, {Operation::exchange, head.type, head.bytes, nearby_buffers, stream,
-                         head.max_blocks});
+    run_nearby = [&](Stream stream, const Companion* companion) {
+      local_.run(
+          nearby,
+          {Operation::exchange, head.type, head.bytes, nearby_buffers, stream, head.max_blocks},
+          companion);
     };
   }
   if (!remote.empty()) {
-    steps.exchange(op([queues = std::move(remote)](OpContext& context) {
-                     return run_queues(context, queues);
-                   }),
-                   run_nearby);
+    NetworkOp exchange = op([remote](OpContext& context) { return run_queues(context, remote); });
+    for (const auto& [link, queue] : remote) {
+      for (const Array& message : queue)
+        link.second ? exchange.receives(message) : exchange.sends(message);
+    }
+    steps.exchange(std::move(exchange), run_nearby);
   } else if (run_nearby) {
-    run_nearby(head.stream);
+    run_nearby(head.stream, nullptr);
   }
 }
 
 void Sequence::on_host(Request request) const {
-  request.drop_unused(local.members().rank());
-  local.run(request,
-            RequestBuffers(request).head(request, head.stream, head.max_blocks, head.order));
+  request.drop_unused(local_.members().rank());
+  local().run(request,
+              RequestBuffers(request).head(request, head.stream, head.max_blocks, head.order));
+}
+
+NetworkOp Sequence::op(std::function<Task(OpContext&)> work) const {
+  NetworkOp made = {head.operation, std::move(work)};
+  for (const NamedBuffer& buffer : head.buffers) made.device_bytes += buffer.bytes;
+  return made;
 }
 
 NetworkOp Sequence::greeting_op(std::function<Task(OpContext&)> work) {
-  if (std::exchange(has_greeted, true)) return op(std::move(work));
+  if (std::exchange(has_greeted_, true)) return op(std::move(work));
   return op([work = std::move(work)](OpContext& context) {
     return with_greetings(context, work(context));
   });
 }
 
-void Sequence::run_op(std::function<Task(OpContext&)> work) {
-  steps.start(0, greeting_op(std::move(work)));
+void Sequence::run_op(NetworkOp op) const {
+  steps.start(0, std::move(op));
   steps.finish(0);
 }
 

@@ -10,15 +10,20 @@ namespace kingpost::detail::multihost {
 
 class Sequence {
  public:
+  Sequence(const MultiHostGroup& group, Steps& own_steps, LocalExecutor& local,
+           const CallHead& call)
+      : network(group), steps(own_steps), head(call), local_(local) {}
+
   const MultiHostGroup& network;
   Steps& steps;
-  /// This host's ranks.
-  LocalExecutor& local;
   /// The call's, with the stream for its steps.
   const CallHead head;
-  /// What KINGPOST_EXCHANGE says.
-  const ExchangePlan forced = network.job.infos[0].exchange;
-  bool has_greeted = false;
+
+  /// This host's ranks, for a call that comes after the steps so far.
+  [[nodiscard]] LocalExecutor& local() const {
+    steps.flush();
+    return local_;
+  }
 
   /// A collective among all ranks. Its steps follow from its declaration.
   void run(const Request& request);
@@ -31,13 +36,16 @@ class Sequence {
   }
   void copy(void* to, const void* from, std::size_t bytes) const;
 
-  [[nodiscard]] NetworkOp op(std::function<Task(OpContext&)> work) const {
-    return {head.operation, std::move(work)};
-  }
+  /// One that may move any of the call's buffers.
+  [[nodiscard]] NetworkOp op(std::function<Task(OpContext&)> work) const;
   /// The same, with greetings if it is the call's first.
   NetworkOp greeting_op(std::function<Task(OpContext&)> work);
-  /// Starts and finishes such an op.
-  void run_op(std::function<Task(OpContext&)> work);
+  /// Starts and finishes it.
+  void run_op(NetworkOp op) const;
+
+ private:
+  LocalExecutor& local_;
+  bool has_greeted_ = false;
 };
 
 /// Whether only the device knows the counts, or the receivers learn them.

@@ -144,6 +144,7 @@ void MultiHostGroup::leave() {
   std::vector<std::uint64_t> pieces(size());
   {
     const std::scoped_lock lock(data.mutex);
+    data.settle();
     for (int peer = 0; peer < size(); ++peer) pieces[peer] = data.pieces_sent(peer);
   }
   detector.leave(pieces, [this] {

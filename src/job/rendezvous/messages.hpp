@@ -69,6 +69,7 @@ struct RankInfo {
   /// The PID namespace, or 0 if it is unknown.
   std::uint64_t process_space = 0;
   bool on_gpu = false;
+  bool is_proxied = false;
   ExchangePlan exchange = ExchangePlan::automatic;
   Transport transport = Transport::automatic;
   bool encrypts = true;
@@ -88,6 +89,7 @@ void fields(auto& codec, RankInfo& info) {
   codec(info.process);
   codec(info.process_space);
   codec(info.on_gpu);
+  codec(info.is_proxied);
   codec(info.exchange, ExchangePlan::tree);
   codec(info.transport, Transport::ucx);
   codec(info.encrypts);

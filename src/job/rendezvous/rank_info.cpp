@@ -45,6 +45,7 @@ RankInfo own_rank_info(const Rendezvous& rendezvous, bool on_gpu, const Options&
       .process = getpid(),
       .process_space = process_space(),
       .on_gpu = on_gpu,
+      .is_proxied = settings.proxied && !on_gpu,
       .exchange = settings.exchange,
       .transport = settings.transport,
       .encrypts = settings.encrypts,
@@ -97,11 +98,12 @@ void check_rank_info(const std::vector<RankInfo>& infos, const HostMap& hosts) {
     if (neighbours.size() > max_ranks) {
       refuse("size: a host has 1 to ", max_ranks, " ranks, not ", neighbours.size());
     }
-    const char* const difference = info.on_gpu != infos[0].on_gpu         ? "the kind of device"
-                                   : info.exchange != infos[0].exchange   ? "KINGPOST_EXCHANGE"
-                                   : info.transport != infos[0].transport ? "KINGPOST_TRANSPORT"
-                                   : info.encrypts != infos[0].encrypts   ? "KINGPOST_ENCRYPT"
-                                                                          : nullptr;
+    const char* const difference = info.on_gpu != infos[0].on_gpu           ? "the kind of device"
+                                   : info.is_proxied != infos[0].is_proxied ? "KINGPOST_PROXY"
+                                   : info.exchange != infos[0].exchange     ? "KINGPOST_EXCHANGE"
+                                   : info.transport != infos[0].transport   ? "KINGPOST_TRANSPORT"
+                                   : info.encrypts != infos[0].encrypts     ? "KINGPOST_ENCRYPT"
+                                                                            : nullptr;
     if (difference != nullptr && hosts.hosts() > 1) {
       throw_error(Failure::conflict(0, rank, "init", difference));
     }

@@ -10,6 +10,7 @@
 #include "base/process_shared.hpp"
 #include "base/text.hpp"
 #include "kingpost/error.hpp"
+#include "net/striped_worker.hpp"
 #include "net/tcp/node.hpp"
 
 namespace kingpost::detail::net {
@@ -216,12 +217,16 @@ class TcpFabric final : public Fabric {
   explicit TcpFabric(HostSettings settings) : settings_(std::move(settings)) {}
 
   std::unique_ptr<Worker> make_worker(Role role) override {
-    // Ranks of one process that are labelled as different hosts do use sockets.
-    const std::string name =
-        text(static_cast<int>(role), " ", settings_.interfaces, " ", settings_.host);
-    // The control channel is the one to tell who has died.
-    const auto node = process_shared<Node>(name, settings_.interfaces, role == Role::control);
-    return std::make_unique<TcpWorker>(node, role, settings_.encrypts);
+    if (role == Role::control) return make_stripe(role, 0);
+    std::vector<Stripe> stripes;
+    for (int index = 0; index <= settings_.tcp_threads.value_or(0); ++index) {
+      stripes.push_back({make_stripe(role, index),
+                         index == 0
+                             ? nullptr
+                             : process_shared<ProgressThread>(
+                                   text("stripe ", index, " ", settings_.host), +"kingpost-tcp")});
+    }
+    return make_striped_worker(std::move(stripes));
   }
 
   [[nodiscard]] Transport transport() const override { return Transport::tcp; }
@@ -235,6 +240,15 @@ class TcpFabric final : public Fabric {
   }
 
  private:
+  [[nodiscard]] std::unique_ptr<Worker> make_stripe(Role role, int index) const {
+    // Ranks of one process that are labelled as different hosts do use sockets.
+    const std::string name =
+        text(static_cast<int>(role), " ", index, " ", settings_.interfaces, " ", settings_.host);
+    // The control channel is the one to tell who has died.
+    const auto node = process_shared<Node>(name, settings_.interfaces, role == Role::control);
+    return std::make_unique<TcpWorker>(node, role, settings_.encrypts);
+  }
+
   HostSettings settings_;
 };
 

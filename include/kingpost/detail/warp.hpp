@@ -5,7 +5,7 @@
 
 #include "kingpost/detail/bits.hpp"
 
-namespace kingpost::detail::mixture {
+namespace kingpost::detail {
 
 /// Of the lanes that offer the same value: how many come before this one, and how many there are.
 struct Alike {
@@ -125,4 +125,4 @@ KINGPOST_INLINE std::uint32_t scan(int count, Size size, Take take) {
   return total;
 }
 
-}  // namespace kingpost::detail::mixture
+}  // namespace kingpost::detail

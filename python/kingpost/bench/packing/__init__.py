@@ -1,0 +1,1 @@
+"""What lossless packing gains on slow links."""
