@@ -27,8 +27,8 @@ layer(job/host diagnosis.cpp group.cpp hello.cpp page.cpp paths.cpp socket_excha
 layer(job/rendezvous client.cpp rank_info.cpp rendezvous.cpp server.cpp)
 layer(job/multihost control_messages.cpp failure_detector.cpp group.cpp status_page.cpp
       survivors.cpp)
-layer(tuning built_in.cpp choice.cpp format.cpp layout.cpp link_model.cpp nvlink.cpp planner.cpp
-      reducers.cpp table.cpp work.cpp)
+layer(tuning built_in.cpp choice.cpp format.cpp layout.cpp link_model.cpp nvlink.cpp pcie.cpp
+      planner.cpp reducers.cpp table.cpp work.cpp)
 layer(backend cpu/backend.cpp cpu/blocks.cpp cpu/pool.cpp cpu/vector_atom.cpp
       CUDA cuda/backend.cpp cuda/common_kernels.cu cuda/input_alarm.cpp cuda/kernel_launch.cpp
       cuda/launcher.cpp cuda/link_check_kernel.cu cuda/shared_memory.cpp cuda/stream_order.cpp

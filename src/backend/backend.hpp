@@ -96,8 +96,9 @@ class Backend : Immovable {
   virtual Machine survey(const Settings& settings) = 0;
   /// Collective. Gives nothing, on all ranks, if some GPU cannot map a peer's memory. Windows
   /// follow the topology given last. The ranks in `lost` get none of this rank's writes, for tests.
-  virtual std::optional<Region> share_workspace(std::size_t bytes, Topology topology,
-                                                RankSet lost) = 0;
+  /// Through host memory, the pieces of those in `on_gpus` stay on their GPUs.
+  virtual std::optional<Region> share_workspace(std::size_t bytes, Topology topology, RankSet lost,
+                                                RankSet on_gpus) = 0;
   /// Collective.
   virtual Region share_window(std::size_t bytes) = 0;
   virtual std::shared_ptr<std::byte> allocate_local(std::size_t bytes) = 0;

@@ -37,7 +37,7 @@ namespace {
 template <int Blocks>
 std::size_t packed_bytes(const std::byte* data, std::size_t bytes) {
   std::array<std::byte, PackedBlock::room_bytes> scratch = {};
-  const TileMover mover(scratch.data());
+  TileMover mover(scratch.data());
   PackedTile<Blocks> tile = {};
   std::size_t total = bytes % tile.bytes;
   for (std::size_t offset = 0; offset + tile.bytes <= bytes; offset += tile.bytes) {

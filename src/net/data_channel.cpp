@@ -73,6 +73,17 @@ std::shared_ptr<Transfer> DataChannel::receive(int peer, int lane, const Tag& la
   return transfer;
 }
 
+void DataChannel::receive_into(FixedBuffers buffers) {
+  const std::scoped_lock lock(rooms_mutex_);
+  rooms_ = std::move(buffers);
+}
+
+std::shared_ptr<std::byte[]> DataChannel::room_for(std::size_t bytes) {
+  if (bytes < least_handed_over_bytes) return nullptr;
+  const std::scoped_lock lock(rooms_mutex_);
+  return rooms_.take();
+}
+
 bool DataChannel::arrive(const Incoming& incoming) {
   const Envelope& envelope = incoming.envelope;
   Peer& peer = peers_[envelope.source];

@@ -12,6 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/fixed_buffers.hpp"
 #include "base/immovable.hpp"
 #include "net/worker.hpp"
 
@@ -36,6 +37,9 @@ struct Tag {
   }
 };
 
+/// A shorter piece is as soon copied.
+inline constexpr std::size_t least_handed_over_bytes = std::size_t{32} << 10;
+
 class DataChannel final : private Worker::Listener, Immovable {
  public:
   /// With `has_rdma`, UCX decides which pieces take a rendezvous.
@@ -50,6 +54,10 @@ class DataChannel final : private Worker::Listener, Immovable {
                                  std::size_t bytes, bool direct);
   std::shared_ptr<Transfer> receive(int peer, int lane, const Tag& label, void* data,
                                     std::size_t bytes, bool direct);
+  /// Whether a receive may come without `data`, and then gets the buffer that its piece arrived in.
+  [[nodiscard]] bool hands_over() const { return worker_ && worker_->hands_over(); }
+  /// Long pieces arrive in these while there are any. Their memory must last until `shut`.
+  void receive_into(FixedBuffers buffers);
   bool progress() { return worker_ && worker_->progress(); }
   /// Ends the transfers that need nothing more of a peer, and brings the counts of pieces up to
   /// date.
@@ -102,6 +110,7 @@ class DataChannel final : private Worker::Listener, Immovable {
   };
 
   Incidents& incidents() override { return incidents_; }
+  std::shared_ptr<std::byte[]> room_for(std::size_t bytes) override;
   bool arrive(const Incoming& incoming) override;
   /// Its transfers tell of that.
   void broke(int /*peer*/, bool /*has_closed*/) override {}
@@ -113,6 +122,9 @@ class DataChannel final : private Worker::Listener, Immovable {
   bool deliver(const Posted& posted, const Incoming& incoming);
 
   Incidents incidents_;
+  /// Guards the next, for the worker's threads.
+  std::mutex rooms_mutex_;
+  FixedBuffers rooms_;
   std::unique_ptr<Worker> worker_;
   std::vector<int> host_of_;
   int rank_;

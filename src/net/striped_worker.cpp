@@ -115,6 +115,9 @@ class ThreadedWorker final : private Worker::Listener, private ProgressThread::C
     news_.push([this, peer] { listener_.got_ack(peer); });
   }
   void has_work() override { thread_->wake(); }
+  std::shared_ptr<std::byte[]> room_for(std::size_t bytes) override {
+    return listener_.room_for(bytes);
+  }
   Incidents& incidents() override { return listener_.incidents(); }
 
   std::shared_ptr<ProgressThread> thread_;
@@ -172,6 +175,8 @@ class StripedWorker final : public Worker {
     if (!entry) return first().fetch(claim, std::move(transfer));
     entry.mapped()->command([=](Worker& worker) { worker.fetch(claim, transfer); });
   }
+
+  [[nodiscard]] bool hands_over() const override { return first().hands_over(); }
 
   void drop(void* claim) override {
     const auto entry = claims_.extract(claim);

@@ -31,7 +31,7 @@ struct Transfer {
   decltype(Envelope::words) unexpected = {};
   void* data = nullptr;
   std::size_t bytes = 0;
-  /// Keeps `data` alive, if the sender does not.
+  /// Keeps `data` alive, if the sender does not, or if the worker has handed over its own buffer.
   std::shared_ptr<const void> owner;
 };
 
@@ -81,6 +81,8 @@ class Worker : Immovable {
     virtual void got_ack(int /*peer*/) {}
     /// From any thread: `progress` has work that the descriptor of `arm` does not show.
     virtual void has_work() {}
+    /// From any thread: room for a payload that is about to arrive, or null for any.
+    virtual std::shared_ptr<std::byte[]> room_for(std::size_t /*bytes*/) { return nullptr; }
     virtual Incidents& incidents() = 0;
 
    protected:
@@ -96,6 +98,8 @@ class Worker : Immovable {
 
   virtual void send(std::shared_ptr<Transfer> transfer, Protocol protocol) = 0;
   virtual void fetch(void* claim, std::shared_ptr<Transfer> transfer) = 0;
+  /// Whether a fetch without `data` leaves the payload where it arrived, which spares a copy.
+  [[nodiscard]] virtual bool hands_over() const { return false; }
   virtual void drop(void* claim) = 0;
   /// No buffer of a transfer to the peer is read any more. That may break the connection for good.
   virtual void let_go(int peer) = 0;

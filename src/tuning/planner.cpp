@@ -298,6 +298,13 @@ void Planner::plan_streaming(const Tuning& tuning, CollectiveWork& work) const {
   } else if (shares_gpu && (call.senders.count == 1 || call.receivers.count == 1)) {
     chunk = unlimited;
   }
+  // A packed step takes longer to get going, which tells where there are many.
+  const std::size_t stripe_bytes =
+      (call.plan.relayed ? call.share_bytes : call.bytes) / launch.blocks / teams;
+  if (call.plan.packs && stripe_bytes / 16 >= std::max(round_down(chunk, tile_bytes), tile_bytes))
+    chunk *= 2;
+  if (call.plan.packs && getenv("KP_STEP") && chunk != unlimited)
+    chunk /= atoi(getenv("KP_STEP"));  // TEMP
   if (settings_.chunk_bytes) chunk = *settings_.chunk_bytes;
   chunk = std::min(chunk, block_room / teams);
 

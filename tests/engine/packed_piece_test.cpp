@@ -95,7 +95,17 @@ TEST_F(PackedPieceTest, SumsOfBfloat16PackBetterThanOtherFloats) {
     others.insert(others.end(), {noise(), normal()});
   }
   EXPECT_LT(Codec<2>(1 << 17).round_trip(sums), 0.73);
-  EXPECT_NEAR(Codec<2>(1 << 17).round_trip(others), 0.88, 0.01);
+  EXPECT_NEAR(Codec<2>(1 << 17).round_trip(others), 0.86, 0.01);
+}
+
+TEST_F(PackedPieceTest, APlainBlockMayHoldAnyByteInThePlaceOfTheMark) {
+  for (std::uint16_t byte = 0; byte < 256; ++byte) {
+    Halves halves(1 << 15);
+    for (std::size_t i = 0; i < halves.size(); ++i) halves[i] = i < 1 << 14 ? normal() : noise();
+    for (std::size_t i = 1 << 14; i < halves.size(); i += 1024)
+      halves[i + PackedBlock::mark_offset / 2] = byte;
+    EXPECT_LT(Codec<1>(2 * halves.size()).round_trip(halves), 0.9);
+  }
 }
 
 TEST_F(PackedPieceTest, NoiseTravelsPlain) {

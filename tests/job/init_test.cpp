@@ -134,6 +134,19 @@ KINGPOST_TEST(Init, NamesAPairWhoseWritesNeverArrive, on::cpu_threads | on::gpu_
   expect_blame<Error>(set_up, {0, 1}, {"rank 0", "rank 1"});
 }
 
+KINGPOST_TEST(Init, APairWithoutPeerAccessLeavesTheOthersOnTheGpu, on::gpu_threads) {
+  run(backend, {.ranks = 4, .hooks = detail::TestHooks{.without_peer_access = {{1, 2}}}},
+      [](Rank& rank) {
+        const PeerPath& path = rank.comm().paths().at(3 - rank.index());
+        EXPECT_EQ(path.kind, rank.index() % 3 == 0 ? PathKind::same_gpu : PathKind::host_memory)
+            << path.reason;
+        for (const Operation operation : collectives) {
+          for (const std::size_t count : {100, 500'000})
+            check(rank, {.operation = operation, .count = count});
+        }
+      });
+}
+
 TEST(Init, RefusesBadOptions) {
   const auto refuse = [](const std::string& name, int size, const Options& options) {
     SCOPED_TRACE(name);

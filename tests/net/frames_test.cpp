@@ -8,6 +8,12 @@
 namespace kingpost::detail::net {
 namespace {
 
+struct Heap final : FrameReader::Rooms {
+  std::shared_ptr<std::byte[]> room_for(const FrameHeader& /*header*/, std::size_t bytes) override {
+    return std::make_shared<std::byte[]>(bytes);
+  }
+};
+
 using Events = std::vector<std::string>;
 
 Session session() { return {best_cipher(), {}, {}}; }
@@ -23,8 +29,8 @@ std::string frame(std::uint64_t number, const std::string& payload) {
 
 Events read(std::string_view stream, std::size_t at_a_time = 1000) {
   const Session keys = session();
-  BufferPool buffers;
-  FrameReader reader(keys, buffers);
+  Heap heap;
+  FrameReader reader(keys, heap);
   Events events;
   while (!stream.empty()) {
     const std::span<std::byte> room = reader.room();

@@ -39,6 +39,8 @@ struct Machine {
   Link usual_link = Link::nvlink;
   std::map<Direction, Link> links = {};
   bool exports_memory = true;
+  /// Whether virtual memory can be made of host memory.
+  bool maps_host_memory = true;
   /// Whether memory of a GPU that is not visible can be imported. Drivers differ in this.
   bool imports_from_hidden = true;
   std::set<Direction> failing_imports = {};

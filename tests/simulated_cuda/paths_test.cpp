@@ -2,10 +2,12 @@
 #include <unistd.h>
 
 #include "communicator/state.hpp"
+#include "simulated_cuda/address_space.hpp"
 #include "simulated_cuda/machine.hpp"
 #include "status/report.hpp"
 #include "support/clock.hpp"
 #include "support/errors.hpp"
+#include "support/messages.hpp"
 #include "support/trial.hpp"
 
 namespace kingpost::test {
@@ -32,12 +34,22 @@ void expect_working(Rank& rank, const std::string& table) {
   EXPECT_EQ(detail::last_modes(rank.comm()), table == "host-memory" ? "staged" : "direct");
 }
 
-/// Of three ranks, 1 and 2 are the reason.
+/// Of four ranks, 1 and 2 are the reason. The other two keep their workspaces on their GPUs.
 void expect_host_memory(const Backend& backend, const Phrases& reason) {
-  run(backend, 3, [&](Rank& rank) {
-    if (rank.index() != 0) expect_path(rank, 3 - rank.index(), PathKind::host_memory, reason);
-    expect_path(rank, rank.index() == 0 ? 1 : 0, PathKind::host_memory, {"ranks 1 and 2 need it"});
+  run(backend, 4, [&](Rank& rank) {
+    const bool is_reason = rank.index() == 1 || rank.index() == 2;
+    expect_path(rank, 3 - rank.index(), is_reason ? PathKind::host_memory : PathKind::peer_memory,
+                is_reason ? reason : Phrases{"NVLink joins"});
+    if (rank.index() == 0) expect_path(rank, 2, PathKind::host_memory, {"rank 2 needs it"});
+    const detail::Workspace workspace =
+        detail::CommunicatorState::Use(rank.comm())->local().workspace();
+    EXPECT_EQ(simulated::find_mapping(workspace.at<std::byte>(rank.index(), 0)).value().owner,
+              is_reason ? std::nullopt : std::optional(rank.index()));
     expect_working(rank, "host-memory");
+    Messages messages(rank);
+    for (int from = 0; from < 4; ++from) messages.add(from, 3 - from, 200'000, DataType::bfloat16);
+    messages.exchange();
+    messages.verify();
   });
 }
 
@@ -79,6 +91,23 @@ KINGPOST_TEST(SimulatedPaths, NvlinkPairsOnPcie, on::gpu_each_thread) {
 KINGPOST_TEST(SimulatedPaths, APairWithoutPeerAccess, on_gpus) {
   const ScopedMachine machine({.links = {{{2, 1}, Link::none}}});
   expect_host_memory(backend, {"no peer access"});
+}
+
+KINGPOST_TEST(SimulatedPaths, ADriverThatCannotMixMemorySendsAllThroughTheHost, on_gpus) {
+  const ScopedMachine machine({.links = {{{2, 1}, Link::none}}, .maps_host_memory = false});
+  run(backend, 4, [](Rank& rank) {
+    if (rank.index() == 0) expect_path(rank, 3, PathKind::host_memory, {"ranks 1 and 2 need it"});
+    expect_working(rank, "host-memory");
+  });
+}
+
+KINGPOST_TEST(SimulatedPaths, ASecondBadPairShowsOnceTheFirstIsOutOfTheWay, on::gpu_each_thread) {
+  const ScopedMachine machine({.links = {{{0, 1}, Link::none}, {{2, 3}, Link::loses_writes}}});
+  run(backend, 6, [](Rank& rank) {
+    if (rank.index() == 2) expect_path(rank, 3, PathKind::host_memory, {"lost"});
+    if (rank.index() == 4) expect_path(rank, 5, PathKind::peer_memory, {"NVLink joins"});
+    expect_working(rank, "host-memory");
+  });
 }
 
 KINGPOST_TEST(SimulatedPaths, ASplitThatLeavesThatPairOutUsesPeerMemory, on::gpu_each_thread) {

@@ -23,7 +23,8 @@ constexpr std::string_view name_prefix = "simulated-gpu-";
 
 struct Allocation {
   Descriptor file;
-  int owner;
+  /// Nothing for host memory.
+  std::optional<int> owner;
   bool can_be_exported = false;
   bool is_rdma_capable = false;
 };
@@ -56,8 +57,11 @@ CUresult create(CUmemGenericAllocationHandle* handle, std::size_t bytes,
   require(!for_rdma || machine().rdma != Rdma::unsupported, "cuMemCreate for RDMA, unsupported");
   if (for_rdma && machine().rdma != Rdma::supported) return CUDA_ERROR_INVALID_DEVICE;
 
-  const int owner = gpu_at(properties->location.id).value();
-  Descriptor file(memfd_create(text(name_prefix, owner).c_str(), MFD_CLOEXEC));
+  const bool on_host = properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  if (on_host && !machine().maps_host_memory) return CUDA_ERROR_INVALID_VALUE;
+  const std::optional<int> owner = on_host ? std::nullopt : gpu_at(properties->location.id);
+  require(on_host || owner, "cuMemCreate on a GPU that is not there");
+  Descriptor file(memfd_create(text(name_prefix, owner.value_or(-1)).c_str(), MFD_CLOEXEC));
   // New memory is not cleared. Junk in its first page shows that, at little cost.
   const std::string junk(4096, 'Z');
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
@@ -89,12 +93,14 @@ CUresult import_handle(CUmemGenericAllocationHandle* handle, void* shared,
   const std::size_t place = name.find(name_prefix);
   if (type != descriptor_type || place == std::string::npos) return CUDA_ERROR_INVALID_VALUE;
   const int owner = std::stoi(name.substr(place + name_prefix.size()));
-  if (!ordinal_of(owner) && !machine().imports_from_hidden) return CUDA_ERROR_INVALID_DEVICE;
+  if (owner >= 0 && !ordinal_of(owner) && !machine().imports_from_hidden)
+    return CUDA_ERROR_INVALID_DEVICE;
   if (machine().failing_imports.contains({current_gpu("an import"), owner})) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   *handle = std::bit_cast<CUmemGenericAllocationHandle>(
-      new Allocation{Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)), owner});
+      new Allocation{Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)),
+                     owner < 0 ? std::nullopt : std::optional(owner)});
   return CUDA_SUCCESS;
 }
 

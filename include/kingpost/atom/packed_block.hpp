@@ -1,9 +1,11 @@
 // How a warp packs 1,024 numbers of 16 bits for a link, and gets them back. Any bits survive.
 //
-//   low bytes [2][lane] 16 bytes | codes [3][lane] 4 bytes | a base for each lane | extras
+//   low bytes [2][lane] 16 bytes | codes [3][lane] 4 bytes | a base for each lane | mark | extras
 //
 // The lanes' extras follow each other, and are their exceptions. A lane that would have more than
 // 20 is plain: 12 of its high bytes take the place of its codes, and the others are its extras.
+//
+// A block that would not shrink stays as it is, unless it has the mark in that place.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +30,8 @@ class PackedBlock {
   static constexpr std::uint32_t plain_bytes = 2048;
   static constexpr std::uint32_t codes_offset = 1024;
   static constexpr std::uint32_t bases_offset = codes_offset + 384;
-  static constexpr std::uint32_t least_bytes = bases_offset + gpu_warp_width;
+  static constexpr std::uint32_t mark_offset = bases_offset + gpu_warp_width;
+  static constexpr std::uint32_t least_bytes = mark_offset + 1;
   static constexpr std::uint32_t most_extras = 20;
   static constexpr std::uint32_t most_bytes = least_bytes + gpu_warp_width * most_extras;
   /// Whole lines that hold any block: 17/16 of a plain one.
@@ -36,9 +39,13 @@ class PackedBlock {
 
   KINGPOST_INLINE explicit PackedBlock(std::byte* scratch) : block_(scratch) {}
 
+  /// For one that has been written plain or packed, and of which `least_bytes` are here.
+  [[nodiscard]] KINGPOST_INLINE bool has_mark() const { return block_[mark_offset] == mark; }
+
   /// Returns its size.
   [[nodiscard]] KINGPOST_INLINE std::uint32_t pack(const BlockWords& words, int rotation) const {
     std::uint32_t bytes = least_bytes;
+    if (lane() == 0) block_[mark_offset] = mark;
     for (int i = 0; i < lanes_of_thread; ++i)
       pack_lane(lane() + i, words.lanes[i], rotation, bytes);
     return bytes;
@@ -59,6 +66,7 @@ class PackedBlock {
   }
 
  private:
+  static constexpr std::byte mark{0xd5};
   /// In the place of a base.
   static constexpr std::uint32_t plain_mark = 255;
 

@@ -25,10 +25,6 @@ struct PackedTile {
   /// Each has the next 2 KiB of the plain tile.
   BlockWords parts[Blocks];
 
-  [[nodiscard]] KINGPOST_INLINE static int rotation(int block) {
-    return block == 0 ? exponent_rotation : 8;
-  }
-
   /// Turns the parts into the blocks, and back.
   KINGPOST_INLINE void transpose() {
     if constexpr (Blocks == 2) {
@@ -64,11 +60,7 @@ class TileMover {
         copy_ragged_part(rows, scratch_, bytes, part);
         rows = scratch_;
       }
-      for_each_quad([&](int own, int row, std::uint32_t offset) {
-        const Quad quad = load_value<Quad>(rows + offset);
-        KINGPOST_UNROLL
-        for (int i = 0; i < 4; ++i) tile.parts[part].lanes[own][4 * row + i] = quad.at[i];
-      });
+      load_plain(tile.parts[part], rows);
     }
   }
 
@@ -80,24 +72,18 @@ class TileMover {
     for (int part = 0; part < Blocks; ++part) {
       std::byte* const rows = to + part * std::size_t{PackedBlock::plain_bytes};
       sync_warp();
-      for_each_quad([&](int own, int row, std::uint32_t offset) {
-        const std::uint32_t* const words = &tile.parts[part].lanes[own][4L * row];
-        store_value((is_direct ? rows : scratch_) + offset,
-                    Quad{{words[0], words[1], words[2], words[3]}});
-      });
+      store_plain(tile.parts[part], is_direct ? rows : scratch_);
       if (!is_direct) copy_ragged_part(scratch_, rows, bytes, part);
     }
   }
 
   /// Writes each block to `place(block, its bytes)`, unless that is null.
   template <int Blocks, class Place>
-  KINGPOST_INLINE void pack(PackedTile<Blocks> tile, Place place) const {
+  KINGPOST_INLINE void pack(PackedTile<Blocks> tile, Place place) {
     tile.transpose();
     KINGPOST_UNROLL
     for (int block = 0; block < Blocks; ++block) {
-      sync_warp();
-      const std::uint32_t bytes =
-          PackedBlock(scratch_).pack(tile.parts[block], tile.rotation(block));
+      const std::uint32_t bytes = encode(tile.parts[block], block);
       // What rounds the block up must not tell of other data.
       for (std::uint32_t i = bytes + lane(); i < in_units(bytes); i += warp_width) scratch_[i] = {};
       sync_warp();
@@ -117,13 +103,18 @@ class TileMover {
       copy_range(from, scratch_, 0, expected);
       sync_warp();
       const PackedBlock packed(scratch_);
-      const std::uint32_t bytes = in_units(packed.bytes());
+      const bool is_packed = packed.has_mark();
+      const std::uint32_t bytes = is_packed ? in_units(packed.bytes()) : PackedBlock::plain_bytes;
       if (bytes > expected) {
         copy_range(from, scratch_, expected, bytes);
         sync_warp();
       }
       expected = bytes;
-      packed.unpack(tile.parts[block], tile.rotation(block));
+      if (is_packed) {
+        packed.unpack(tile.parts[block], rotation(block));
+      } else {
+        load_plain(tile.parts[block], scratch_);
+      }
     }
     tile.transpose();
   }
@@ -134,6 +125,46 @@ class TileMover {
 
  private:
   static constexpr std::uint32_t quad_row_bytes = gpu_warp_width * sizeof(Quad);
+
+  /// After a block that did not shrink, so many of its kind are left plain untried.
+  static constexpr std::uint32_t rest_blocks = 7;
+
+  KINGPOST_INLINE static int rotation(int block) { return block == 0 ? exponent_rotation : 8; }
+
+  /// Leaves the block in the scratch, and returns its size.
+  KINGPOST_INLINE std::uint32_t encode(const BlockWords& words, int block) {
+    const PackedBlock packed(scratch_);
+    std::uint32_t& rest = resting_[block];
+    KINGPOST_NO_UNROLL
+    for (bool must_pack = false;; must_pack = true) {
+      if (must_pack || rest == 0) {
+        sync_warp();
+        const std::uint32_t bytes = packed.pack(words, rotation(block));
+        if (must_pack || in_units(bytes) < PackedBlock::plain_bytes) return bytes;
+        rest = rest_blocks + 1;
+      }
+      --rest;
+      sync_warp();
+      store_plain(words, scratch_);
+      sync_warp();
+      if (!packed.has_mark()) return PackedBlock::plain_bytes;
+    }
+  }
+
+  KINGPOST_INLINE static void load_plain(BlockWords& words, const std::byte* from) {
+    for_each_quad([&](int own, int row, std::uint32_t offset) {
+      const Quad quad = load_value<Quad>(from + offset);
+      KINGPOST_UNROLL
+      for (int i = 0; i < 4; ++i) words.lanes[own][4 * row + i] = quad.at[i];
+    });
+  }
+
+  KINGPOST_INLINE static void store_plain(const BlockWords& words, std::byte* to) {
+    for_each_quad([&](int own, int row, std::uint32_t offset) {
+      const std::uint32_t* const four = &words.lanes[own][4L * row];
+      store_value(to + offset, Quad{{four[0], four[1], four[2], four[3]}});
+    });
+  }
 
   template <int Blocks>
   KINGPOST_INLINE static bool is_regular(const std::byte* address, std::uint32_t bytes) {
@@ -179,7 +210,8 @@ class TileMover {
   }
 
   std::byte* scratch_;
-  std::uint32_t expected_bytes_[2] = {1472, 1472};
+  std::uint32_t expected_bytes_[2] = {1472, PackedBlock::plain_bytes};
+  std::uint32_t resting_[2] = {};
 };
 
 }  // namespace kingpost::detail

@@ -143,7 +143,7 @@ class PackingAtom {
 
   template <int Blocks>
   KINGPOST_INLINE void write(const PackedTile<Blocks>& tile, std::byte* buffer, std::size_t index,
-                             std::uint32_t bytes) const {
+                             std::uint32_t bytes) {
     std::byte* const to = buffer + offset_of<Blocks>(buffer, index);
     if (packing_.holds(buffer) && bytes == tile.bytes) {
       mover_.pack(tile, [&](std::size_t block, std::uint32_t /*bytes*/) {

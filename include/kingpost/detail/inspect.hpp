@@ -49,6 +49,8 @@ struct TestHooks {
   int flag_bits = 31;
   /// (from, to): the memory back end loses that rank's writes to that peer.
   std::vector<std::pair<int, int>> dropped_writes = {};
+  /// (from, to): that rank's GPU counts as unable to reach that peer's.
+  std::vector<std::pair<int, int>> without_peer_access = {};
 };
 
 std::vector<Communicator> local_with_hooks(int size, Device device, const Options& options,

@@ -36,6 +36,8 @@ struct Link {
   bool receiving = false;
   /// The most rings that any of its messages reaches.
   std::uint8_t rings = 0;
+  /// Whether an atom that packs does so here.
+  bool may_pack = false;
 };
 
 /// What each ring carries of a message, but for the last one that it reaches.
@@ -157,7 +159,7 @@ class RingEnd {
   KINGPOST_INLINE void move(Atom& atom, const Transfer& transfer) const {
     const Message& message = messages_[cursor_.message];
     if constexpr (requires { atom.run(team_, transfer, message.type(), message.bytes()); }) {
-      atom.run(team_, transfer, message.type(), message.bytes());
+      atom.run(team_, transfer, link_.may_pack ? message.type() : DataType::bits8, message.bytes());
     } else {
       atom.run(team_, transfer);
     }

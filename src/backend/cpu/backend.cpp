@@ -26,8 +26,8 @@ class CpuBackend final : public Backend {
     return {Topology::cpu, block_limit, 1, host_page_bytes()};
   }
 
-  std::optional<Region> share_workspace(std::size_t bytes, Topology /*topology*/,
-                                        RankSet lost) override {
+  std::optional<Region> share_workspace(std::size_t bytes, Topology /*topology*/, RankSet lost,
+                                        RankSet /*on_gpus*/) override {
     return group_.share_memory("set-up", bytes, false, lost);
   }
 

@@ -55,11 +55,12 @@ class CudaBackend final : public Backend {
     return survey_.machine;
   }
 
-  std::optional<Region> share_workspace(std::size_t bytes, Topology topology,
-                                        RankSet lost) override {
+  std::optional<Region> share_workspace(std::size_t bytes, Topology topology, RankSet lost,
+                                        RankSet on_gpus) override {
     const BesideCapture guard(gpu_);
     survey_.machine.topology = topology;
-    if (topology == Topology::host_memory) return share_pinned_memory(group_, gpu_, bytes, lost);
+    const bool uses_host = topology == Topology::host_memory;
+    if (uses_host && on_gpus.empty()) return share_pinned_memory(group_, gpu_, bytes, lost);
     const auto note_refusal = [this](int peer, const Error& error) {
       // The paths are settled once the workspace is attached.
       if (board_) return;
@@ -68,7 +69,9 @@ class CudaBackend final : public Backend {
           survey_.hidden.contains(peer) ? Reach::hidden_mapping_refused : Reach::mapping_refused;
       own.refusal.assign(error.what());
     };
-    const auto region = share_gpu_memory(group_, "set-up", gpu_, bytes, lost, note_refusal);
+    const auto region = uses_host
+                            ? share_mixed_memory(group_, gpu_, bytes, lost, on_gpus)
+                            : share_gpu_memory(group_, "set-up", gpu_, bytes, lost, note_refusal);
     return region ? std::optional(cleared(*region, bytes)) : std::nullopt;
   }
 

@@ -139,8 +139,12 @@ void Launcher::launch(const Workspace& workspace, const ExchangeWork& work, cuda
   const auto is_packed = [&](const Message& message) {
     return message.bytes() >= work.least_packed_bytes && blocks_in_tile(message.type()) != 0;
   };
+  const auto has_packed = [&](const Link& link) {
+    return link.may_pack && std::any_of(work.messages.begin() + link.first,
+                                        work.messages.begin() + link.end, is_packed);
+  };
   const Companion* const companion = work.companion;
-  if (companion != nullptr || std::ranges::any_of(work.messages, is_packed)) {
+  if (companion != nullptr || std::ranges::any_of(work.links, has_packed)) {
     kernel = (companion != nullptr ? companion->kernels : common_.packing_exchange)[size];
     scratch_bytes = PackingAtom::warp_scratch_bytes;
   }

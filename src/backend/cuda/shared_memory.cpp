@@ -24,43 +24,74 @@ void find_refusals(const Gpu& gpu, const std::vector<std::shared_ptr<Segment>>& 
   for (int peer = 0; !has_found && peer < std::ssize(segments); ++peer) on_refusal(peer, whole);
 }
 
-}  // namespace
-
-std::optional<Region> share_gpu_memory(
-    HostGroup& group, const char* step, const Gpu& gpu, std::size_t bytes, RankSet lost,
-    const std::function<void(int peer, const Error&)>& on_refusal) {
+/// One rank's memory, and the range into which it maps everybody's.
+struct Offer {
   std::optional<Allocation> own;
   std::shared_ptr<Segment> exported;
   std::shared_ptr<AddressRange> range;
-  group.all_or_none(step, [&] {
-    exported = own.emplace(gpu, bytes, Sharing::by_descriptor).to_segment();
-    range = std::make_shared<AddressRange>(gpu, bytes, group.size());
-  });
+
+  template <class Kind>
+  void make(const Gpu& gpu, std::size_t bytes, int ranks, Kind kind) {
+    exported = own.emplace(gpu, bytes, kind).to_segment();
+    range = std::make_shared<AddressRange>(gpu, bytes, ranks);
+  }
+};
+
+std::optional<Region> map_all(HostGroup& group, const char* step, const Gpu& gpu, std::size_t bytes,
+                              RankSet lost, Offer& offer,
+                              const std::function<void(int peer, const Error&)>& on_refusal) {
   std::vector<std::shared_ptr<Segment>> segments;
   segments.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
-    segments.push_back(group.hand_over(step, rank, exported));
+    segments.push_back(group.hand_over(step, rank, offer.exported));
   }
 
   Region region = {nullptr, bytes};
   try {
     for (int rank = 0; rank < group.size(); ++rank) {
       if (lost.contains(rank)) {
-        range->append(Allocation(gpu, bytes, Sharing::none));
+        offer.range->append(Allocation(gpu, bytes, Sharing::none));
       } else if (rank == group.rank()) {
-        range->append(own.value());
+        offer.range->append(offer.own.value());
       } else {
-        range->append(Allocation(*segments[rank]));
+        offer.range->append(Allocation(*segments[rank]));
       }
     }
-    region.base = range->open();
+    region.base = offer.range->open();
   } catch (const Error& error) {
-    range.reset();
+    offer.range.reset();
     if (on_refusal) find_refusals(gpu, segments, bytes, error, on_refusal);
   }
   const std::vector<int> mapped = group.all_gather(step, region.base != nullptr ? 1 : 0);
   if (std::ranges::count(mapped, 0) != 0) return std::nullopt;
   return region;
+}
+
+}  // namespace
+
+std::optional<Region> share_gpu_memory(
+    HostGroup& group, const char* step, const Gpu& gpu, std::size_t bytes, RankSet lost,
+    const std::function<void(int peer, const Error&)>& on_refusal) {
+  Offer offer;
+  group.all_or_none(step, [&] { offer.make(gpu, bytes, group.size(), Sharing::by_descriptor); });
+  return map_all(group, step, gpu, bytes, lost, offer, on_refusal);
+}
+
+std::optional<Region> share_mixed_memory(HostGroup& group, const Gpu& gpu, std::size_t bytes,
+                                         RankSet lost, RankSet on_gpus) {
+  constexpr const char* step = "set-up";
+  Offer offer;
+  try {
+    if (on_gpus.contains(group.rank())) {
+      offer.make(gpu, bytes, group.size(), Sharing::by_descriptor);
+    } else {
+      offer.make(gpu, bytes, group.size(), Allocation::OnHost());
+    }
+  } catch (const Error&) {
+    offer.range.reset();
+  }
+  if (std::ranges::count(group.all_gather(step, offer.range ? 1 : 0), 0) != 0) return std::nullopt;
+  return map_all(group, step, gpu, bytes, lost, offer, nullptr);
 }
 
 Region share_pinned_memory(HostGroup& group, const Gpu& gpu, std::size_t bytes, RankSet lost) {

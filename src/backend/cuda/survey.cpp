@@ -11,6 +11,7 @@
 #include "kingpost/kingpost.hpp"
 #include "memory/cuda/allocation.hpp"
 #include "tuning/nvlink.hpp"
+#include "tuning/pcie.hpp"
 
 namespace kingpost::detail {
 namespace {
@@ -87,6 +88,13 @@ void ask_nvml(const GpuInfo& own, const std::vector<GpuInfo>& gpus, std::span<Re
   }
 }
 
+void refine_pcie(const GpuInfo& own, const GpuInfo& peer, Reach& reach) {
+  if (reach != Reach::pcie) return;
+  const std::optional<PcieRoute> route = find_pcie_route(own.bus_id.get(), peer.bus_id.get());
+  if (route == PcieRoute::through_switch) reach = Reach::pcie_switch;
+  if (route == PcieRoute::between_roots) reach = Reach::pcie_between_roots;
+}
+
 /// Fills in the limits, which are the same on all ranks.
 void find_limits(const std::vector<GpuInfo>& gpus, Machine& machine) {
   for (const GpuInfo& info : gpus) {
@@ -136,6 +144,7 @@ Survey survey_gpus(HostGroup& group, const Gpu& gpu, const Settings& settings) {
     std::ranges::fill(reach, Reach::cannot_export);
   }
   ask_nvml(own, gpus, reach);
+  for (int rank = 0; rank < group.size(); ++rank) refine_pcie(own, gpus[rank], reach[rank]);
 
   const Reach worst = std::ranges::max(group.all_gather("set-up", std::ranges::max(reach)));
   if (is_obstacle(worst)) survey.machine.topology = Topology::host_memory;

@@ -52,8 +52,8 @@ void LocalExecutor::run(std::vector<PeerMessage> messages, const CallHead& head,
     if (work.links.empty() || work.links.back().peer != message.peer ||
         work.links.back().receiving != message.receiving) {
       const auto first = static_cast<std::uint16_t>(work.messages.size());
-      work.links.push_back(
-          {first, first, static_cast<std::uint8_t>(message.peer), message.receiving, 1});
+      work.links.push_back({first, first, static_cast<std::uint8_t>(message.peer),
+                            message.receiving, 1, !nvlink_peers_.contains(message.peer)});
     }
     const std::size_t bytes = message.array.bytes();
     work.messages.push_back(

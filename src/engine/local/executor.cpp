@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "engine/local/link_check.hpp"
+#include "job/host/paths.hpp"
 #include "memory/gpus.hpp"
 #include "tuning/choice.hpp"
 
@@ -94,13 +95,26 @@ void LocalExecutor::set_up(std::optional<Device> device, const TestHooks& hooks)
   for (const auto& [from, to] : hooks.dropped_writes) {
     if (from == rank) lost.add(to);
   }
+  if (!hooks.without_peer_access.empty()) {
+    for (const auto& [from, to] : hooks.without_peer_access) {
+      if (from == rank) group_.own_member().reach[to] = Reach::no_peer_access;
+    }
+    machine_.topology = Topology::host_memory;
+    group_.barrier(step);
+  }
+  // Each attempt that fails leaves fewer workspaces on GPUs.
+  RankSet on_gpus = unobstructed_ranks();
   for (;;) {
     take_table();
     workspace_ = lay_out_within(limits, machine_, table_, ranks);
-    if (share_workspace(lost)) break;
+    if (share_workspace(lost, on_gpus)) break;
+    const RankSet known = unobstructed_ranks();
+    on_gpus = to_vector(known).size() < to_vector(on_gpus).size() ? known : RankSet();
     machine_.topology = Topology::host_memory;
     machine_.gpus.nvlink = false;
   }
+  group_.own_member().is_in_host_memory =
+      machine_.topology == Topology::host_memory && !on_gpus.contains(rank);
   local_ = backend_->allocate_local(round_up(
       sizeof(LocalState) + window_limit * Windows::slot_bytes(ranks), machine_.granule_bytes));
   workspace_.base = region_.base.get();
@@ -122,6 +136,10 @@ void LocalExecutor::set_up(std::optional<Device> device, const TestHooks& hooks)
   use_plans(limits.settings, table_);
   // If any of this threw on one rank, the others learn it here.
   group_.barrier(step);
+  const HostPaths paths(group_.page());
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (paths.is_nvlink(rank, peer)) nvlink_peers_.add(peer);
+  }
 }
 
 void LocalExecutor::take_table() {
@@ -129,9 +147,18 @@ void LocalExecutor::take_table() {
   agree_on_table(group_, table_);
 }
 
-bool LocalExecutor::share_workspace(RankSet lost) {
+RankSet LocalExecutor::unobstructed_ranks() const {
+  const RankSet obstructed = HostPaths(group_.page()).obstructed();
+  RankSet others;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (!obstructed.contains(rank)) others.add(rank);
+  }
+  return others;
+}
+
+bool LocalExecutor::share_workspace(RankSet lost, RankSet on_gpus) {
   const std::optional<Region> region =
-      backend_->share_workspace(workspace_.stride_bytes, machine_.topology, lost);
+      backend_->share_workspace(workspace_.stride_bytes, machine_.topology, lost, on_gpus);
   if (!region) return false;
   // A staging cell is free for this: no flag lies there, and calls write it before they read it.
   std::optional<Failure> broken =
@@ -140,13 +167,15 @@ bool LocalExecutor::share_workspace(RankSet lost) {
     region_ = *region;
     return true;
   }
-  if (device_.is_cuda() && machine_.topology != Topology::host_memory) return false;
+  if (device_.is_cuda() && (machine_.topology != Topology::host_memory || !on_gpus.empty())) {
+    return false;
+  }
   if (device_.is_cuda()) broken->advice = ", even through host memory; check the IOMMU";
   group_.throw_error(*broken);
 }
 
 Region LocalExecutor::share_memory(const char* function, std::size_t bytes) {
-  const std::optional<Region> region = backend_->share_workspace(bytes, machine_.topology, {});
+  const std::optional<Region> region = backend_->share_workspace(bytes, machine_.topology, {}, {});
   if (!region)
     throw Error(text(function, ": some GPU could not map ", bytes, " bytes of a peer's"));
   return *region;

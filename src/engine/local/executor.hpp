@@ -62,7 +62,9 @@ class LocalExecutor final : public Executor {
   void set_up(std::optional<Device> device, const TestHooks& hooks);
   void take_table();
   /// False, on all ranks, if their GPUs turn out to need host memory.
-  bool share_workspace(RankSet lost);
+  bool share_workspace(RankSet lost, RankSet on_gpus);
+  /// Those that reach every rank, and that every rank reaches, as far as is known.
+  [[nodiscard]] RankSet unobstructed_ranks() const;
   /// Comes before the back end runs a call. Returns false, without logging it, if it has to be
   /// refused.
   bool admit(const CallHead& head);
@@ -80,6 +82,8 @@ class LocalExecutor final : public Executor {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Windows> windows_;
   std::unique_ptr<Planner> planner_;
+  /// Messages to and from these are never packed.
+  RankSet nvlink_peers_;
 };
 
 }  // namespace kingpost::detail

@@ -93,6 +93,30 @@ Parts on_host(const MultiHostGroup& network, const Parts& parts, BasicArray<Void
   return own;
 }
 
+/// Hands round the parts that this host's ranks hold. Ranks that follow each other, and whose
+/// agents do, are one all-gather in place. Those with a part from another host are `arrived` ones.
+void gather_on_host(Sequence& sequence, Array out, const Parts& parts, bool arrived) {
+  const MultiHostGroup& network = sequence.network;
+  if (network.neighbours().size() == 1) return;
+  const auto holder = [&](int rank) {
+    return network.hosts().index_of(network.hosts().agent(rank, network.host()));
+  };
+  for (int first = 0, end = 0; first < network.size(); first = end) {
+    std::vector<std::int64_t> counts(network.neighbours().size());
+    Array own(nullptr, 0, out.type);
+    bool has_far_part = false;
+    for (; end < network.size() && (end == first || holder(end) > holder(end - 1)); ++end) {
+      counts[holder(end)] = parts.counts[end];
+      if (holder(end) == holder(network.rank())) own = parts.in(out, end);
+      has_far_part |= !network.is_neighbour(end);
+    }
+    const std::size_t total = parts.offsets[end - 1] + parts.counts[end - 1] - parts.offsets[first];
+    if (total == 0 || has_far_part != arrived) continue;
+    sequence.on_host({collectives::all_gather, own, Parts::slice(out, parts.offsets[first], total)},
+                     {counts, counts});
+  }
+}
+
 /// A rank's part of a buffer in which all ranks' runs take turns, from its byte `start` on.
 template <class Byte>
 Runs<Byte> part_in_runs(Byte* buffer, int rank, int ranks, std::size_t run_bytes,
@@ -148,25 +172,10 @@ void all_gather(Sequence& sequence, ConstArray x, Array out, const Parts& parts)
   for (int from = 0; from < network.size(); ++from) {
     if (hands_over(network.hosts(), from, network.rank())) op.receives(parts.in(out, from));
   }
-  sequence.run_op(std::move(op));
-  if (network.neighbours().size() == 1) return;
-
-  // Ranks that follow each other, and whose agents do, are one all-gather in place on this host.
-  const auto holder = [&](int rank) {
-    return network.hosts().index_of(network.hosts().agent(rank, network.host()));
-  };
-  for (int first = 0, end = 0; first < network.size(); first = end) {
-    std::vector<std::int64_t> counts(network.neighbours().size());
-    Array own(nullptr, 0, x.type);
-    for (; end < network.size() && (end == first || holder(end) > holder(end - 1)); ++end) {
-      counts[holder(end)] = parts.counts[end];
-      if (holder(end) == holder(network.rank())) own = parts.in(out, end);
-    }
-    const std::size_t total = parts.offsets[end - 1] + parts.counts[end - 1] - parts.offsets[first];
-    if (total == 0) continue;
-    sequence.on_host({collectives::all_gather, own, Parts::slice(out, parts.offsets[first], total)},
-                     {counts, counts});
-  }
+  sequence.steps.start(0, std::move(op));
+  gather_on_host(sequence, out, parts, false);
+  sequence.steps.finish(0);
+  gather_on_host(sequence, out, parts, true);
 }
 
 void broadcast(Sequence& sequence, Array x, int root) {
@@ -191,14 +200,17 @@ void all_to_all(Sequence& sequence, ConstArray x, const Parts& sent, Array out,
     op.sends(sent.in(x, peer));
     op.receives(received.in(out, peer));
   }
-  sequence.run_op(std::move(op));
+  sequence.steps.start(0, std::move(op));
   const ConstArray own = sent.in(x, network.rank());
   sequence.copy(received.in(out, network.rank()).data, own.data, own.bytes());
-  if (network.neighbours().size() == 1) return;
-  const Parts local_sent = on_host(network, sent, x);
-  const Parts local_received = on_host(network, received, out);
-  sequence.on_host({collectives::all_to_all, x, out}, {local_sent.counts, local_received.counts,
-                                                       local_sent.offsets, local_received.offsets});
+  if (network.neighbours().size() > 1) {
+    const Parts local_sent = on_host(network, sent, x);
+    const Parts local_received = on_host(network, received, out);
+    sequence.on_host(
+        {collectives::all_to_all, x, out},
+        {local_sent.counts, local_received.counts, local_sent.offsets, local_received.offsets});
+  }
+  sequence.steps.finish(0);
 }
 
 void repack(Sequence& sequence, const Collective& collective, ConstArray x, Array out,

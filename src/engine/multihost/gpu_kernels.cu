@@ -69,20 +69,23 @@ std::array<const void*, 2> mixed_exchange_kernels() {
   return {entry(mixed_exchange_kernel<few_messages>), entry(mixed_exchange_kernel<all_messages>)};
 }
 
-void load_step_kernels() {
+int load_step_kernels(const Gpu& gpu) {
   for (const void* const kernel : {entry(move_kernel), entry(stage_kernel<Stage>),
                                    entry(stage_kernel<SealingStage>), entry(service_kernel)}) {
     load_kernel(kernel);
   }
   for (const void* const kernel : mixed_exchange_kernels()) load_kernel(kernel);
+  return architecture_of(entry(move_kernel), gpu);
 }
 
-void launch_stage(const ProxyHandle& proxy, const Stage& stage, cudaStream_t stream) {
-  launch(stage_kernel<Stage>, {1, kernel_block_threads}, stream, proxy, stage);
+void launch_stage(const ProxyHandle& proxy, const Stage& stage, bool overlaps,
+                  cudaStream_t stream) {
+  launch(stage_kernel<Stage>, {1, kernel_block_threads, 0, overlaps}, stream, proxy, stage);
 }
 
-void launch_stage(const ProxyHandle& proxy, const SealingStage& stage, cudaStream_t stream) {
-  launch(stage_kernel<SealingStage>, {1, kernel_block_threads}, stream, proxy, stage);
+void launch_stage(const ProxyHandle& proxy, const SealingStage& stage, bool overlaps,
+                  cudaStream_t stream) {
+  launch(stage_kernel<SealingStage>, {1, kernel_block_threads, 0, overlaps}, stream, proxy, stage);
 }
 
 void launch_moves(std::span<const Move> moves, int blocks, cudaStream_t stream) {

@@ -7,14 +7,18 @@
 #include <span>
 
 #include "engine/multihost/stage.hpp"
+#include "memory/cuda/driver.hpp"
 
 namespace kingpost::detail::multihost {
 
 /// Loading a kernel can wait for others to end, so it must not be left to the first call.
-void load_step_kernels();
+/// Returns the architecture of their code.
+int load_step_kernels(const Gpu& gpu);
 
-void launch_stage(const ProxyHandle& proxy, const Stage& stage, cudaStream_t stream);
-void launch_stage(const ProxyHandle& proxy, const SealingStage& stage, cudaStream_t stream);
+/// If it `overlaps`, it may start before the previous kernel has ended.
+void launch_stage(const ProxyHandle& proxy, const Stage& stage, bool overlaps, cudaStream_t stream);
+void launch_stage(const ProxyHandle& proxy, const SealingStage& stage, bool overlaps,
+                  cudaStream_t stream);
 void launch_moves(std::span<const Move> moves, int blocks, cudaStream_t stream);
 void launch_service(const Service& service, int blocks, cudaStream_t stream);
 

@@ -24,9 +24,9 @@ class GpuSteps final : public KernelSteps {
       : KernelSteps(network, local),
         gpu_(gpu),
         shares_process_(shares_process(network)),
-        order_(1 + 2 * network.size(), [&network] { network.heed_interrupt(); }) {
-    load_step_kernels();
-  }
+        order_(1 + 2 * network.size(), [&network] { network.heed_interrupt(); }),
+        overlaps_(load_step_kernels(gpu) >= 90 &&
+                  local.planner().settings().admission != Admission::at_end) {}
 
   Stream begin(const CallHead& head, std::span<const int> lanes) override {
     const OnGpu guard(gpu_);
@@ -65,12 +65,12 @@ class GpuSteps final : public KernelSteps {
  private:
   void launch(const Stage& stage) override {
     const OnGpu guard(gpu_);
-    launch_stage(handle(), stage, use_.stream);
+    launch_stage(handle(), stage, overlaps_, use_.stream);
   }
 
   void launch(const SealingStage& stage) override {
     const OnGpu guard(gpu_);
-    launch_stage(handle(), stage, use_.stream);
+    launch_stage(handle(), stage, overlaps_, use_.stream);
   }
 
   void launch(std::span<const Move> moves, int blocks) override {
@@ -86,6 +86,7 @@ class GpuSteps final : public KernelSteps {
   Gpu gpu_;
   bool shares_process_;
   StreamOrder order_;
+  bool overlaps_;
   SideStream detour_{gpu_};
 
   // The call being issued.

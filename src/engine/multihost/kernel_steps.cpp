@@ -10,6 +10,8 @@ constexpr std::size_t stage_move_bytes = std::size_t{64} << 10;
 constexpr std::size_t mirror_limit = 32;
 /// They move more than any network that needs staging.
 constexpr int server_limit = 8;
+/// Many sends and receives may wait at once, each on its own stream, and must leave room.
+constexpr int message_server_limit = 4;
 
 /// Beside the device's, the pinned buffers take up to five times a scratch buffer.
 constexpr int held_buffers = Scratch::device_buffers(true) + 5;
@@ -35,7 +37,8 @@ KernelSteps::KernelSteps(MultiHostGroup& network, LocalExecutor& local)
       has_gpudirect_(network.has_gpudirect),
       layout_(scratch_bytes(network.job, held_buffers)),
       pinned_(local.backend().allocate_mapped(layout_.bytes())),
-      proxy_(network, runner, PinnedPool(pinned_.get(), layout_), packs(network, local)),
+      proxy_(network, runner, PinnedPool(pinned_.get(), layout_, network.data.hands_over()),
+             packs(network, local)),
       handle_(proxy_.handle()) {
   const std::size_t buffers_bytes = Scratch::device_buffers(true) * layout_.scratch_bytes;
   const std::size_t device_bytes =
@@ -64,6 +67,9 @@ void KernelSteps::add(Step step) {
   if (!std::exchange(has_begun_, true)) add({Step::Kind::begin, true});
   if (stage_.step_count == Stage::step_limit) launch(take_stage());
   stage_.steps[stage_.step_count++] = step;
+  // A send or receive may have to wait for a slot.
+  if (step.kind == Step::Kind::serve || (step.kind == Step::Kind::begin && stage_.lane != 0))
+    stage_.admits_at_start = false;
 }
 
 Stage KernelSteps::take_stage() { return std::exchange(stage_, Stage{.lane = stage_.lane}); }
@@ -137,7 +143,7 @@ void KernelSteps::start(int slot, NetworkOp op) {
 }
 
 int KernelSteps::start_exchange(NetworkOp op, bool has_nearby) {
-  const int blocks = blocks_for(op);
+  const int blocks = std::min(blocks_for(op), message_server_limit);
   op.servers = has_nearby ? std::max(std::min(blocks, max_blocks_ / 2), 1) : blocks;
   post(0, std::move(op));
   return started_[0]->servers;

@@ -167,7 +167,7 @@ Task OpContext::carry_out(WorkOrder order) {
 
 std::optional<std::byte*> OpContext::reach(const void* data, std::size_t bytes,
                                            bool is_output) const {
-  if (!staging_ || network.has_gpudirect || bytes == 0) {
+  if (!staging_ || is_direct() || bytes == 0) {
     return static_cast<std::byte*>(const_cast<void*>(data));
   }
   for (const Mirror& mirror : op_->mirrors) {
@@ -180,7 +180,7 @@ std::optional<std::byte*> OpContext::reach(const void* data, std::size_t bytes,
 }
 
 std::shared_ptr<std::byte[]> OpContext::staging_buffer(std::size_t bytes) {
-  std::shared_ptr<std::byte[]> buffer = staging_ ? staging_->pool.take_buffer() : nullptr;
+  std::shared_ptr<std::byte[]> buffer = staging_ ? staging_->pool.for_ops.take() : nullptr;
   return buffer ? buffer : borrow(bytes);
 }
 
@@ -203,7 +203,7 @@ Task OpContext::send_piece(Path path, ConstArray piece) {
   bytes_sent_ += bytes;
   Transfers transfers = {network.data.send(path.peer, path.lane, path.label,
                                            data.value_or(buffer.get()), bytes,
-                                           staging_ && network.has_gpudirect && bytes != 0)};
+                                           is_direct() && bytes != 0)};
   co_await complete(transfers);
 }
 
@@ -212,12 +212,13 @@ Task OpContext::receive_piece(Path path, Array piece) {
   const std::optional<std::byte*> data = reach(piece.data, bytes, true);
   std::shared_ptr<std::byte[]> buffer;
   if (!data) {
-    buffer = staging_buffer(bytes);
+    if (bytes < net::least_handed_over_bytes || !network.data.hands_over())
+      buffer = staging_buffer(bytes);
     path.label.plain_bytes = can_pack(piece) ? bytes : 0;
   }
   const std::shared_ptr<net::Transfer> transfer =
       network.data.receive(path.peer, path.lane, path.label, data.value_or(buffer.get()), bytes,
-                           staging_ && network.has_gpudirect && bytes != 0);
+                           is_direct() && bytes != 0);
   Transfers transfers = {transfer};
   co_await complete(transfers);
   if (data || !staging_) co_return;
@@ -226,7 +227,7 @@ Task OpContext::receive_piece(Path path, Array piece) {
       .type = piece.type,
       .bytes = static_cast<std::uint32_t>(bytes),
       .to = Parts::bytes_of(piece),
-      .from = buffer.get()};
+      .from = static_cast<const std::byte*>(transfer->data)};
   co_await staging_->to_device(order, transfer->bytes);
 }
 

@@ -34,6 +34,9 @@ struct NetworkOp {
   std::size_t device_bytes = 0;
   /// All that it sends and receives, or nothing.
   std::vector<Mirror> mirrors = {};
+  /// Whether its blocks read what it receives. A kernel that is running need not see what a network
+  /// card writes, so such an op's pieces are staged even with GPUDirect.
+  bool adds_on_device = false;
   /// The blocks that wait for it. With none, a stage does.
   int servers = 0;
 
@@ -133,6 +136,10 @@ class OpContext : Immovable {
   bool has_ended(const net::Transfer& transfer);
   void suspect_mismatch(int peer);
   [[nodiscard]] Site site() const;
+  /// Whether the network reads and writes the device's memory itself.
+  [[nodiscard]] bool is_direct() const {
+    return staging_ && network.has_gpudirect && !op_->adds_on_device;
+  }
   /// Where the network finds or leaves a piece of the device's, if it needs no order for that.
   [[nodiscard]] std::optional<std::byte*> reach(const void* data, std::size_t bytes,
                                                 bool is_output) const;

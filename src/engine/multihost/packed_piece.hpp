@@ -3,7 +3,7 @@
 //   each block's offset | the bytes after the last whole tile | blocks, in the order that they
 //   ended
 //
-// All three begin at whole units. A piece that would not shrink travels plain, which its size
+// All three begin at whole units. A piece that would hardly shrink travels plain, which its size
 // tells.
 #pragma once
 
@@ -35,21 +35,25 @@ class PackedPiece {
 
   /// Returns the size of what it wrote.
   KINGPOST_INLINE std::uint32_t pack(const std::byte* from, std::byte* to) {
-    if (team_.thread() == 0) index_.end_bytes = index_bytes() + TileMover::in_units(tail_bytes());
+    const std::uint32_t head_bytes = index_bytes() + TileMover::in_units(tail_bytes());
+    if (team_.thread() == 0) index_.end_bytes = head_bytes;
     on_threads(team_, index_bytes() / 2, [&](int block) { index_.offsets[block] = 0; });
     team_.sync();
-    on_warps(team_, tiles(), [&](int number) {
-      Tile tile;
-      mover_.load(tile, from + std::size_t{Tile::bytes} * number, Tile::bytes);
-      mover_.pack(tile, [&](int block, std::uint32_t bytes) {
-        const std::uint32_t room = TileMover::in_units(bytes);
-        const std::uint32_t offset = from_lane(lane() == 0 ? add(&index_.end_bytes, room) : 0, 0);
-        if (lane() == 0) index_.offsets[number * Blocks + block] = offset / TileMover::unit_bytes;
-        return offset + room < bytes_ ? to + offset : nullptr;
+    // A sample from all over the piece goes first, so that little time is spent on noise.
+    const int stride = larger(tiles() / sample_tiles, 1);
+    const int sampled = (tiles() + stride - 1) / stride;
+    bool shrinks = true;
+    KINGPOST_NO_UNROLL
+    for (int pass = 0; pass < 2 && shrinks; ++pass) {
+      const int count = pass == 0 ? sampled : tiles() - sampled;
+      on_warps(team_, count, [&](int i) {
+        pack_tile(from, to, pass == 0 ? i * stride : i + i / (stride - 1) + 1);
       });
-    });
-    team_.sync();
-    if (index_.end_bytes >= bytes_) {
+      team_.sync();
+      const std::uint32_t plain_bytes = pass == 0 ? head_bytes + sampled * Tile::bytes : bytes_;
+      shrinks = team_.all(index_.end_bytes < plain_bytes - plain_bytes / 32);
+    }
+    if (!shrinks) {
       copy(from, to, bytes_);
       return bytes_;
     }
@@ -75,6 +79,18 @@ class PackedPiece {
 
  private:
   using Tile = PackedTile<Blocks>;
+  static constexpr int sample_tiles = 16;
+
+  KINGPOST_INLINE void pack_tile(const std::byte* from, std::byte* to, int number) {
+    Tile tile;
+    mover_.load(tile, from + std::size_t{Tile::bytes} * number, Tile::bytes);
+    mover_.pack(tile, [&](int block, std::uint32_t bytes) {
+      const std::uint32_t room = TileMover::in_units(bytes);
+      const std::uint32_t offset = from_lane(lane() == 0 ? add(&index_.end_bytes, room) : 0, 0);
+      if (lane() == 0) index_.offsets[number * Blocks + block] = offset / TileMover::unit_bytes;
+      return offset + room < bytes_ ? to + offset : nullptr;
+    });
+  }
 
   [[nodiscard]] KINGPOST_INLINE int tiles() const { return static_cast<int>(bytes_ / Tile::bytes); }
   [[nodiscard]] KINGPOST_INLINE std::uint32_t tail_bytes() const { return bytes_ % Tile::bytes; }

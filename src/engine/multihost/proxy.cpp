@@ -16,6 +16,7 @@ Proxy::Proxy(MultiHostGroup& network, Runner& runner, PinnedPool pool, bool pack
       pool_(std::move(pool)),
       packs_(packs),
       shared_(pool_.pinned().proxy) {
+  network.data.receive_into(pool_.for_arrivals);
   network.awaits_proxy = true;
   thread_.emplace("kingpost-proxy", [this](bool is_stopping) { return poll(is_stopping); });
 }

@@ -23,7 +23,8 @@ bool is_short(const Scratch& scratch, const Combiner& combiner, std::size_t coun
 
 /// For an op that has no buffers on the device but those of a chunk.
 NetworkOp on_chunk(NetworkOp op, const ChunkBuffers& buffers) {
-  op.device_bytes = buffers.inboxes.empty() ? 0 : ~std::size_t{0};
+  op.adds_on_device = !buffers.inboxes.empty();
+  op.device_bytes = op.adds_on_device ? ~std::size_t{0} : 0;
   return op;
 }
 

@@ -49,6 +49,8 @@ struct BasicStage {
   Ending ending = Ending::none;
   /// Whether it also frees the call's lane and slot.
   bool is_last = false;
+  /// Whether it waits for nobody, so that the next kernel can take no room that a peer needs.
+  bool admits_at_start = true;
   int step_count = 0;
   int output_count = 0;
   Output outputs[Outputs] = {};
@@ -90,6 +92,8 @@ KINGPOST_INLINE void run_move(const Team& team, const Step& step, int place, std
 template <class Team, int Steps, int Outputs>
 KINGPOST_INLINE bool run_stage(const Team& team, const ProxyHandle& proxy,
                                const BasicStage<Steps, Outputs>& stage, StageScratch& scratch) {
+  await_previous_kernel();
+  if (stage.admits_at_start) admit_next_kernel();
   const bool leads = team.thread() == 0;
   bool is_healthy = !leads || !proxy.is_alarmed();
   if (leads) {
@@ -112,6 +116,7 @@ KINGPOST_INLINE bool run_stage(const Team& team, const ProxyHandle& proxy,
       run_move(team, step, place, proxy.shared->mirrors[ring_of(slot)]);
     }
   }
+  admit_next_kernel();
   if (stage.ending == Ending::none) return is_healthy;
 
   // One block decides, so that an alarm which comes meanwhile spoils all of these outputs or none.
@@ -120,6 +125,9 @@ KINGPOST_INLINE bool run_stage(const Team& team, const ProxyHandle& proxy,
     if (leads && stage.is_last) proxy.end_call(stage.lane);
     return true;
   }
+  // A call that the host broke off may have an op that nobody has waited for, and whose pieces the
+  // network still writes.
+  if (leads && stage.ending == Ending::failure) (void)proxy.await([] { return false; });
   if (leads) proxy.raise_alarm();
   team.sync();
   for (int i = 0; i < stage.output_count; ++i) set_all_bits(team, stage.outputs[i]);

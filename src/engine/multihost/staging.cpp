@@ -4,21 +4,15 @@
 
 namespace kingpost::detail::multihost {
 
-PinnedPool::PinnedPool(std::byte* memory, const PinnedLayout& layout)
+PinnedPool::PinnedPool(std::byte* memory, const PinnedLayout& layout, bool lends_half)
     : memory_(memory), bytes_(layout.bytes()) {
-  for (std::size_t i = 0; i < layout.buffers; ++i)
-    free_buffers_.push_back(memory + layout.offset_of(i));
+  const std::size_t lent = lends_half ? layout.buffers / 2 : 0;
+  for_arrivals = {memory + layout.offset_of(0), Pinned::buffer_bytes, lent};
+  for_ops = {memory + layout.offset_of(lent), Pinned::buffer_bytes, layout.buffers - lent};
 }
 
 bool PinnedPool::holds(const void* address) const {
   return address_of(address) - address_of(memory_) < bytes_;
-}
-
-std::shared_ptr<std::byte[]> PinnedPool::take_buffer() {
-  if (free_buffers_.empty()) return nullptr;
-  std::byte* const buffer = free_buffers_.back();
-  free_buffers_.pop_back();
-  return {buffer, [this](std::byte* used) { free_buffers_.push_back(used); }};
 }
 
 Staging::Staging(PinnedPool& shared, int slot, bool may_pack)
@@ -63,12 +57,19 @@ Task Staging::end(int blocks) {
   ++state_.ops_ended;
 }
 
+Task Staging::take_bounce() {
+  // An op whose blocks have yet to start would keep it from those that hold their SMs.
+  WorkOrder nothing = {WorkOrder::Kind::copy};
+  if (ring_ != 0 && orders_served_ == 0) co_await carry_out(nothing);
+  co_await Until([&] { return !std::exchange(bounce_is_taken(), true); });
+}
+
 Task Staging::to_host(WorkOrder& order) {
   if (pool.holds(order.to)) {
     co_await carry_out(order);
     co_return;
   }
-  co_await Until([&] { return !std::exchange(bounce_is_taken(), true); });
+  co_await take_bounce();
   std::byte* const to = std::exchange(order.to, bounce());
   co_await carry_out(order);
   std::memcpy(to, bounce(), order.bytes);
@@ -80,7 +81,7 @@ Task Staging::to_device(WorkOrder order, std::size_t host_bytes) {
     co_await carry_out(order);
     co_return;
   }
-  co_await Until([&] { return !std::exchange(bounce_is_taken(), true); });
+  co_await take_bounce();
   std::memcpy(bounce(), std::exchange(order.from, bounce()), host_bytes);
   co_await carry_out(order);
   bounce_is_taken() = false;

@@ -7,8 +7,8 @@
 #include <bitset>
 #include <cstddef>
 #include <memory>
-#include <vector>
 
+#include "base/fixed_buffers.hpp"
 #include "engine/multihost/proxy_slots.hpp"
 #include "engine/multihost/task.hpp"
 
@@ -51,13 +51,16 @@ class PinnedPool {
   friend class Staging;
 
  public:
-  /// `memory` is zeroed.
-  PinnedPool(std::byte* memory, const PinnedLayout& layout);
+  /// `memory` is zeroed. If it `lends_half`, those buffers are for arrivals.
+  PinnedPool(std::byte* memory, const PinnedLayout& layout, bool lends_half);
 
   [[nodiscard]] Pinned& pinned() const { return *reinterpret_cast<Pinned*>(memory_); }
   [[nodiscard]] bool holds(const void* address) const;
-  /// Room for one piece, or null if all is taken.
-  std::shared_ptr<std::byte[]> take_buffer();
+
+  /// Each has room for one piece.
+  FixedBuffers for_ops;
+  /// Pieces that nobody has asked for yet may take all of these.
+  FixedBuffers for_arrivals;
 
  private:
   /// The proxy's end of a ring of orders.
@@ -71,7 +74,6 @@ class PinnedPool {
 
   std::byte* memory_;
   std::size_t bytes_;
-  std::vector<std::byte*> free_buffers_;
   std::array<Ring, proxy_slot_count> rings_;
   std::array<bool, 2> bounce_is_taken_ = {};
 };
@@ -107,6 +109,7 @@ class Staging {
   [[nodiscard]] OrderEntry& entry(std::uint64_t number) const;
   [[nodiscard]] bool has_room() const;
   std::uint64_t put(const WorkOrder& order);
+  Task take_bounce();
   [[nodiscard]] bool& bounce_is_taken() const { return pool.bounce_is_taken_[ring_ == 0 ? 0 : 1]; }
   [[nodiscard]] std::byte* bounce() const { return pool.pinned().bounces[ring_ == 0 ? 0 : 1]; }
 

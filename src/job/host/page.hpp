@@ -74,10 +74,12 @@ enum class Reach : std::uint8_t {
   shared_memory,
   same_gpu,
   nvlink,
+  pcie_switch,
   pcie,
+  pcie_between_roots,
   /// The peer's GPU is hidden from this process, and NVML cannot say what joins the two.
   unknown_link,
-  // Each of the rest sends all ranks of the group through host memory.
+  // Each of the rest puts the workspaces of both ranks into host memory.
   host_memory_asked_for,
   cannot_export,
   no_peer_access,
@@ -94,10 +96,12 @@ struct alignas(64) Member {
   pthread_mutex_t life;
   int process;
   FixedText<16> device;
-  /// For each peer. These two do not change after set-up.
+  /// For each peer. These three do not change after set-up.
   std::array<Reach, max_ranks> reach;
   /// What the driver said if it refused a mapping.
   FixedText<120> refusal;
+  /// Whether its workspace lies there.
+  bool is_in_host_memory;
   /// The rounds that it has contributed to. Rounds use the two contributions in turn.
   std::uint64_t rounds;
   std::array<Contribution, 2> contributions;

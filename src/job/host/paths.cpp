@@ -26,6 +26,11 @@ PeerPath path_for(Reach reach, const Member& member) {
       return {PathKind::same_gpu, "they are on one GPU"};
     case Reach::nvlink:
       return {PathKind::peer_memory, "NVLink joins their GPUs"};
+    case Reach::pcie_switch:
+      return {PathKind::peer_memory, "a PCIe switch joins their GPUs"};
+    case Reach::pcie_between_roots:
+      return {PathKind::peer_memory,
+              "their GPUs have peer access across PCIe root complexes, without NVLink"};
     case Reach::pcie:
       return {PathKind::peer_memory, "their GPUs have peer access, without NVLink"};
     case Reach::unknown_link:
@@ -59,22 +64,39 @@ HostPaths::HostPaths(const Page& page, std::vector<int> job_ranks)
     for (int to = 0; to < page.size; ++to) {
       const Direction way = {from, to};
       are_known_ = are_known_ && reach(way) != Reach::unknown;
-      if (!obstacle_ && from != to && is_obstacle(reach(way))) obstacle_ = way;
+      if (!is_obstacle(reach(way))) continue;
+      obstructed_.add(from);
+      obstructed_.add(to);
+      if (!obstacle_ && from != to) obstacle_ = way;
     }
   }
 }
 
+HostPaths::Direction HostPaths::worse_way(int first, int second) const {
+  const auto [low, high] = std::minmax(first, second);
+  return std::max({Direction{low, high}, Direction{high, low}},
+                  [&](Direction a, Direction b) { return reach(a) < reach(b); });
+}
+
+bool HostPaths::is_nvlink(int first, int second) const {
+  return reach(worse_way(first, second)) == Reach::nvlink &&
+         !page_.members[first].is_in_host_memory && !page_.members[second].is_in_host_memory;
+}
+
 PeerPath HostPaths::between(int first, int second) const {
-  const Direction worse = std::max({Direction{std::min(first, second), std::max(first, second)},
-                                    Direction{std::max(first, second), std::min(first, second)}},
-                                   [&](Direction a, Direction b) { return reach(a) < reach(b); });
-  if (!obstacle_ || is_obstacle(reach(worse))) {
+  const Direction worse = worse_way(first, second);
+  const int moved = page_.members[first].is_in_host_memory ? first : second;
+  if (!obstacle_ || is_obstacle(reach(worse)) || !page_.members[moved].is_in_host_memory) {
     return path_for(reach(worse), page_.members[worse.from]);
   }
   const auto name = [&](int rank) { return job_ranks_.empty() ? rank : job_ranks_[rank]; };
+  if (const int culprit = obstructed_.contains(worse.from) ? worse.from : worse.to;
+      obstructed_.contains(culprit)) {
+    return {PathKind::host_memory, text("rank ", name(culprit), " needs it for another peer")};
+  }
   const auto [low, high] = std::minmax(obstacle_->from, obstacle_->to);
   return {PathKind::host_memory, text("ranks ", name(low), " and ", name(high),
-                                      " need it, and a host's ranks all take one path")};
+                                      " need it, and the driver cannot map it beside GPU memory")};
 }
 
 }  // namespace detail

@@ -1,4 +1,4 @@
-// Puts into words what set-up has found out about the paths between a host's ranks.
+// What set-up has found out about the paths between a host's ranks.
 #pragma once
 
 #include <optional>
@@ -17,6 +17,10 @@ class HostPaths {
   [[nodiscard]] bool are_known() const { return are_known_; }
   /// The same in both directions.
   [[nodiscard]] PeerPath between(int first, int second) const;
+  /// Whether all that the two send each other crosses NVLink.
+  [[nodiscard]] bool is_nvlink(int first, int second) const;
+  /// The ranks that cannot use peer memory with some rank.
+  [[nodiscard]] RankSet obstructed() const { return obstructed_; }
 
  private:
   struct Direction {
@@ -26,9 +30,12 @@ class HostPaths {
 
   [[nodiscard]] Reach reach(Direction way) const { return page_.members[way.from].reach[way.to]; }
 
+  [[nodiscard]] Direction worse_way(int first, int second) const;
+
   const Page& page_;
   std::vector<int> job_ranks_;
   bool are_known_ = true;
+  RankSet obstructed_;
   /// The first pair that rules out peer memory.
   std::optional<Direction> obstacle_;
 };

@@ -33,6 +33,13 @@ Allocation::Allocation(const Gpu& gpu, std::size_t bytes, Sharing sharing) {
         text("allocate ", bytes, " bytes on cuda:", gpu.ordinal));
 }
 
+Allocation::Allocation(const Gpu& gpu, std::size_t bytes, OnHost /*place*/) {
+  CUmemAllocationProp wanted = properties(gpu, Sharing::by_descriptor);
+  wanted.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, gpu.numa_node().value_or(0)};
+  check(driver().create(&handle_, bytes, &wanted, 0),
+        text("allocate ", bytes, " bytes of host memory for cuda:", gpu.ordinal));
+}
+
 Allocation::Allocation(const Segment& exported) {
   check(driver().import_handle(&handle_, reinterpret<void*>(std::intptr_t{exported.descriptor()}),
                                descriptor_type),

@@ -19,6 +19,9 @@ enum class Sharing : std::uint8_t { none, by_descriptor };
 class Allocation : Immovable {
  public:
   Allocation(const Gpu& gpu, std::size_t bytes, Sharing sharing);
+  /// Pinned host memory near the GPU, which can be shared, and mapped beside the GPUs' own.
+  struct OnHost {};
+  Allocation(const Gpu& gpu, std::size_t bytes, OnHost place);
   explicit Allocation(const Segment& exported);
   ~Allocation() { driver().release(handle_); }
 

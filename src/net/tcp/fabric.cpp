@@ -45,8 +45,7 @@ class TcpWorker final : public Worker {
       if (!address || address->hosts.empty()) throw Error("init: a rank's address is malformed");
       addresses.push_back(std::move(*address));
     }
-    const std::vector<Link*> links =
-        node_->introduce(inbox_, addresses, [&listener] { listener.has_work(); });
+    const std::vector<Link*> links = node_->introduce(inbox_, addresses, listener);
     for (std::size_t i = 0; i < links.size(); ++i) peers_.push_back({links[i], addresses[i].inbox});
   }
 
@@ -75,9 +74,20 @@ class TcpWorker final : public Worker {
   }
 
   void fetch(void* claim, std::shared_ptr<Transfer> transfer) override {
-    if (open(*static_cast<const Notice*>(claim), transfer->data)) transfer->state = State::done;
+    Notice& notice = *static_cast<Notice*>(claim);
+    const bool is_handed_over = transfer->data == nullptr;
+    if (is_handed_over) transfer->data = notice.frame.payload.get();
+    const bool is_intact = open(notice, transfer->data);
+    if (is_handed_over) {
+      // The buffer may be the node's, and outlive this worker.
+      transfer->owner =
+          std::make_shared<std::pair<std::shared_ptr<Node>, Frame>>(node_, notice.frame);
+    }
+    if (is_intact) transfer->state = State::done;
     drop(claim);
   }
+
+  [[nodiscard]] bool hands_over() const override { return true; }
 
   void drop(void* claim) override {
     const std::unique_ptr<Notice> notice(static_cast<Notice*>(claim));

@@ -1,5 +1,7 @@
 #include "net/tcp/frames.hpp"
 
+#include <algorithm>
+
 namespace kingpost::detail::net {
 
 SealedHeader seal_header(const Session& session, std::uint64_t number, const FrameHeader& header,
@@ -16,6 +18,13 @@ std::span<std::byte> FrameReader::room() {
   return std::span(frame_.payload.get(), frame_.bytes).subspan(bytes_read_ - sizeof sealed_);
 }
 
+void FrameReader::return_room(std::uint64_t inbox) {
+  if (!frame_.payload || frame_.header.to_inbox != inbox) return;
+  const std::shared_ptr<std::byte[]> old =
+      std::exchange(frame_.payload, rooms_->room_for(frame_.header, frame_.bytes));
+  std::copy_n(old.get(), bytes_read_ - sizeof sealed_, frame_.payload.get());
+}
+
 FrameReader::Outcome FrameReader::advance(std::size_t bytes) {
   bytes_read_ += bytes;
   if (bytes_read_ < sizeof sealed_) return Outcome::incomplete;
@@ -27,7 +36,7 @@ FrameReader::Outcome FrameReader::advance(std::size_t bytes) {
       return Outcome::altered;
     }
     frame_.bytes = sealed_.payload_bytes;
-    if (frame_.bytes != 0) frame_.payload = buffers_->take(frame_.bytes);
+    if (frame_.bytes != 0) frame_.payload = rooms_->room_for(frame_.header, frame_.bytes);
   }
   if (bytes_read_ < sizeof sealed_ + frame_.bytes) return Outcome::incomplete;
   bytes_read_ = 0;

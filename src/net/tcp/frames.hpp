@@ -12,7 +12,6 @@
 #include <utility>
 #include <vector>
 
-#include "base/buffer_pool.hpp"
 #include "net/cipher.hpp"
 #include "net/envelope.hpp"
 
@@ -99,8 +98,16 @@ class FrameReader {
     altered,
   };
 
-  FrameReader(const Session& session, BufferPool& buffers)
-      : session_(&session), buffers_(&buffers) {}
+  class Rooms {
+   public:
+    /// For the payload of a frame whose header is authentic.
+    virtual std::shared_ptr<std::byte[]> room_for(const FrameHeader& header, std::size_t bytes) = 0;
+
+   protected:
+    ~Rooms() = default;
+  };
+
+  FrameReader(const Session& session, Rooms& rooms) : session_(&session), rooms_(&rooms) {}
 
   /// Where the next bytes belong. It is never empty.
   [[nodiscard]] std::span<std::byte> room();
@@ -108,10 +115,12 @@ class FrameReader {
   Outcome advance(std::size_t bytes);
   /// The frame that has just been completed.
   Frame take() { return std::exchange(frame_, {}); }
+  /// If the frame that is being read is for this inbox, it moves to a new room.
+  void return_room(std::uint64_t inbox);
 
  private:
   const Session* session_;
-  BufferPool* buffers_;
+  Rooms* rooms_;
   SealedHeader sealed_;
   Frame frame_;
   /// Of the header, and then of the payload.

@@ -31,7 +31,7 @@ Link::Link(const Home& home, TcpAddress peer, std::uint64_t label)
       home_(home),
       peer_(std::move(peer)),
       label_(label),
-      reader_(session, home.buffers) {}
+      reader_(session, home.owner) {}
 
 void Link::dial() {
   const std::string& host = peer_.hosts[attempts_++ % peer_.hosts.size()];
@@ -62,7 +62,7 @@ void Link::greet() {
 void Link::fail_attempt(int error) {
   socket_.reset();
   state_ = State::idle;
-  reader_ = {session, home_.buffers};
+  reader_ = {session, home_.owner};
   if (error == EMFILE || error == ENFILE) home_.owner.lacks_descriptors(this);
   refusals_ = error == ECONNREFUSED && home_.believes_refusals ? refusals_ + 1 : 0;
   if (refusals_ == peer_.hosts.size()) finish(LinkEnd::closed);
@@ -85,7 +85,7 @@ bool Link::would_accept() const {
 void Link::accept(Descriptor socket) {
   adopt(std::move(socket));
   state_ = State::open;
-  reader_ = {session, home_.buffers};
+  reader_ = {session, home_.owner};
   queue_.push_front({.header = {.kind = FrameKind::welcome}});
   write();
 }

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/buffer_pool.hpp"
 #include "base/deadline.hpp"
 #include "net/tcp/frames.hpp"
 #include "net/tcp/socket.hpp"
@@ -41,7 +42,7 @@ struct Outgoing {
 /// Its node's lock guards all of it but the session and the payloads' nonces.
 class Link : Immovable {
  public:
-  class Owner {
+  class Owner : public FrameReader::Rooms {
    public:
     virtual void deliver(Link& link, Frame frame) = 0;
     virtual void skip_replay(const Frame& frame) = 0;
@@ -80,6 +81,8 @@ class Link : Immovable {
   }
   /// Copies what is yet to be sent from an inbox, and ends its transfers with `outcome`.
   void let_go(std::uint64_t inbox, Transfer::State outcome);
+  /// For an inbox that has closed, whose memory a payload may be on its way into.
+  void return_room(std::uint64_t inbox) { reader_.return_room(inbox); }
   /// Forgets what it has to send, unless a connection has been made.
   void stop_dialling();
   /// For an event of its socket, which may be stale.

@@ -46,7 +46,7 @@ TcpAddress Node::address(const Inbox& inbox) const {
 }
 
 std::vector<Link*> Node::introduce(Inbox& inbox, std::span<const TcpAddress> peers,
-                                   std::function<void()> wake) {
+                                   Worker::Listener& listener) {
   const std::scoped_lock lock(mutex_);
   std::vector<Link*> links;
   for (TcpAddress peer : peers) {
@@ -60,7 +60,7 @@ std::vector<Link*> Node::introduce(Inbox& inbox, std::span<const TcpAddress> pee
     if (const auto end = link->end()) post(inbox, {Notice::Kind::link_ended, link, {}, *end});
   }
   inbox.links_ = {links.begin(), links.end()};
-  inbox.wake_ = std::move(wake);
+  inbox.listener_ = &listener;
   std::erase_if(callers_, [this](Caller& caller) { return admit(caller); });
   return links;
 }
@@ -68,6 +68,7 @@ std::vector<Link*> Node::introduce(Inbox& inbox, std::span<const TcpAddress> pee
 void Node::close(Inbox& inbox) {
   const std::scoped_lock lock(mutex_);
   const auto entry = inboxes_.extract(inbox.number);
+  for (Link& link : links_) link.return_room(inbox.number);
   for (Link* const link : inbox.links_) {
     link->let_go(inbox.number, Transfer::State::broken);
     const auto needs_it = [&](const auto& other) { return other.second.links_.contains(link); };
@@ -188,7 +189,9 @@ bool Node::admit(Caller& caller) {
 
 void Node::post(Inbox& inbox, Notice notice) {
   inbox.notices_.push_back(std::move(notice));
-  if (inbox.is_empty_.exchange(false) && &inbox != polled_ && inbox.wake_) inbox.wake_();
+  if (inbox.is_empty_.exchange(false) && &inbox != polled_ && inbox.listener_ != nullptr) {
+    inbox.listener_->has_work();
+  }
 }
 
 void Node::deliver(Link& link, Frame frame) {
@@ -201,6 +204,15 @@ void Node::deliver(Link& link, Frame frame) {
   const FrameHeader answer = {
       .kind = FrameKind::no_inbox, .to_inbox = header.from_inbox, .from_inbox = header.to_inbox};
   link.is_loopback() ? deliver(link, {answer}) : link.send({answer});
+}
+
+std::shared_ptr<std::byte[]> Node::room_for(const FrameHeader& header, std::size_t bytes) {
+  std::shared_ptr<std::byte[]> room;
+  if (const auto entry = inboxes_.find(header.to_inbox);
+      entry != inboxes_.end() && entry->second.listener_ != nullptr) {
+    room = entry->second.listener_->room_for(bytes);
+  }
+  return room ? room : buffers_.take(bytes);
 }
 
 void Node::skip_replay(const Frame& frame) {

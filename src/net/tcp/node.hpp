@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <deque>
-#include <functional>
 #include <list>
 #include <map>
 #include <mutex>
@@ -41,7 +40,7 @@ class Node final : private Link::Owner, Immovable {
    private:
     std::vector<Notice> notices_;
     std::atomic<bool> is_empty_ = true;
-    std::function<void()> wake_;
+    Worker::Listener* listener_ = nullptr;
     std::set<Link*> links_;
   };
 
@@ -58,9 +57,10 @@ class Node final : private Link::Owner, Immovable {
   Inbox& open_inbox();
   [[nodiscard]] TcpAddress address(const Inbox& inbox) const;
   /// Gives each peer's link, which lives as long as the node. Only nodes that have been introduced
-  /// are listened to. `wake` is called under the node's lock, when another's poll fills the inbox.
+  /// are listened to. Under the node's lock the listener is asked for room, and told when another's
+  /// poll fills the inbox.
   std::vector<Link*> introduce(Inbox& inbox, std::span<const TcpAddress> peers,
-                               std::function<void()> wake);
+                               Worker::Listener& listener);
   /// Afterwards no buffer of its transfers is read.
   void close(Inbox& inbox);
 
@@ -86,6 +86,7 @@ class Node final : private Link::Owner, Immovable {
   };
 
   void deliver(Link& link, Frame frame) override;
+  std::shared_ptr<std::byte[]> room_for(const FrameHeader& header, std::size_t bytes) override;
   void skip_replay(const Frame& frame) override;
   void ended(Link& link) override;
   /// Without a link, it is for a caller.

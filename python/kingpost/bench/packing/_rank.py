@@ -66,7 +66,7 @@ def _time_batch(comm: Communicator, call: _Call, x: torch.Tensor, out: torch.Ten
     for _ in range(calls):
         call(comm, x, out)
     end.record()
-    comm.synchronize()
+    end.synchronize()
     return _over_ranks(comm, start.elapsed_time(end) * 1e3 / calls, "max")
 
 
