@@ -13,8 +13,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Waking two threads takes longer than sending less.
-constexpr std::size_t least_striped_bytes = std::size_t{80} << 10;
+/// Handing a piece to another thread takes longer than sending less.
+constexpr std::size_t least_striped_bytes = std::size_t{24} << 10;
+/// The same, after a pause in which that thread and the peer's have gone to sleep.
+constexpr std::size_t least_waking_bytes = std::size_t{128} << 10;
 /// A thread keeps its core for so long after a piece, since the next is seldom far.
 constexpr auto spinning_time = 500us;
 
@@ -147,7 +149,7 @@ class StripedWorker final : public Worker {
     for (const std::string& each : encoded) {
       const std::optional<StripeAddresses> theirs = decode<StripeAddresses>(each, 1);
       if (!theirs || theirs->all.empty()) throw Error("init: a rank's address is malformed");
-      peers_.push_back({std::min(theirs->all.size(), stripes_.size())});
+      shared_stripes_.push_back(std::min(theirs->all.size(), stripes_.size()));
       for (std::size_t i = 0; i < stripes_.size(); ++i) {
         by_stripe[i].push_back((i < theirs->all.size() ? *theirs : own_).all[i]);
       }
@@ -163,9 +165,7 @@ class StripedWorker final : public Worker {
   }
 
   void send(std::shared_ptr<Transfer> transfer, Protocol protocol) override {
-    Peer& peer = peers_[transfer->peer];
-    const std::size_t stripe =
-        transfer->bytes < least_striped_bytes ? 0 : ++peer.long_pieces % peer.stripes;
+    const std::size_t stripe = choose_stripe(*transfer);
     if (stripe == 0) return first().send(std::move(transfer), protocol);
     threaded_[stripe - 1].command([=](Worker& worker) { worker.send(transfer, protocol); });
   }
@@ -210,16 +210,24 @@ class StripedWorker final : public Worker {
   int arm() override { return threaded_.empty() ? first().arm() : -1; }
 
  private:
-  struct Peer {
-    std::size_t stripes;
-    std::size_t long_pieces = 0;
-  };
+  std::size_t choose_stripe(const Transfer& transfer) {
+    const std::size_t stripes = shared_stripes_[transfer.peer];
+    if (stripes == 1 || transfer.bytes < least_striped_bytes) return 0;
+    const Clock::time_point now = Clock::now();
+    if (now - std::exchange(last_long_piece_, now) > spinning_time) burst_bytes_ = 0;
+    burst_bytes_ += transfer.bytes;
+    return burst_bytes_ <= least_waking_bytes ? 0 : ++striped_pieces_ % stripes;
+  }
 
   [[nodiscard]] Worker& first() const { return *stripes_[0].worker; }
 
   std::vector<Stripe> stripes_;
   StripeAddresses own_;
-  std::vector<Peer> peers_;
+  /// By peer.
+  std::vector<std::size_t> shared_stripes_;
+  Clock::time_point last_long_piece_;
+  std::size_t burst_bytes_ = 0;
+  std::size_t striped_pieces_ = 0;
   /// Those that are not the first stripe's.
   std::unordered_map<void*, ThreadedWorker*> claims_;
   std::deque<ThreadedWorker> threaded_;

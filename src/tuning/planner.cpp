@@ -281,7 +281,10 @@ void Planner::plan_streaming(const Tuning& tuning, CollectiveWork& work) const {
   constexpr std::size_t tile_bytes = 4096;
   const bool is_long = call.signature.variable ? least_packed_bytes() != unlimited
                                                : call.bytes >= least_packed_bytes();
-  call.plan.packs = work.may_pack && is_long && blocks_in_tile(call.signature.type) != 0 &&
+  // Most float32 shrinks by an eighth, which does not pay for unpacking every term of a sum.
+  const bool pays =
+      settings_.pack || call.signature.type != DataType::float32 || launch.reducer == 0;
+  call.plan.packs = work.may_pack && is_long && pays && blocks_in_tile(call.signature.type) != 0 &&
                     block_room / 17 * 16 >= tile_bytes;
   if (call.plan.packs) block_room = block_room / 17 * 16;
   const std::size_t least_chunk = call.plan.packs ? tile_bytes : grain_bytes;
@@ -303,8 +306,6 @@ void Planner::plan_streaming(const Tuning& tuning, CollectiveWork& work) const {
       (call.plan.relayed ? call.share_bytes : call.bytes) / launch.blocks / teams;
   if (call.plan.packs && stripe_bytes / 16 >= std::max(round_down(chunk, tile_bytes), tile_bytes))
     chunk *= 2;
-  if (call.plan.packs && getenv("KP_STEP") && chunk != unlimited)
-    chunk /= atoi(getenv("KP_STEP"));  // TEMP
   if (settings_.chunk_bytes) chunk = *settings_.chunk_bytes;
   chunk = std::min(chunk, block_room / teams);
 

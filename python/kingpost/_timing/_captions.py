@@ -65,6 +65,8 @@ def caveats(report: Report) -> list[str]:
     notes = []
     if settings.shares_gpu:
         notes.append("Ranks share one GPU, so these figures say nothing of NVLink bandwidth.")
+    if settings.device != "cpu" and (settings.host_memory or settings.hosts or settings.tcp):
+        notes.append("Nothing is packed unless KINGPOST_PACK is set: the values are not real ones.")
     if settings.shares_gpu and settings.processes:
         notes.append("Processes take turns on a GPU unless MPS is running.")
     if settings.device == "cpu" and any(row.ranks > settings.cores for row in report.rows):

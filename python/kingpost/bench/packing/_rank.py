@@ -98,7 +98,7 @@ def _main(link: str, path: str, *mebibytes: str) -> None:
         os.environ["KINGPOST_MEMORY"] = "host"
     torch.cuda.set_device(rank % torch.cuda.device_count())
     comms = []
-    for setting in ("0", "auto"):
+    for setting in ("0", "1"):
         os.environ["KINGPOST_PACK"] = setting
         comms.append(kingpost.init(device=f"cuda:{torch.cuda.current_device()}", timeout=30))
     rows = [
