@@ -135,7 +135,7 @@ add_test(NAME vector-atom COMMAND kingpost-atom-tests)
 
 add_library(kingpost-fake-nvml MODULE tuning/fake_nvml.cpp)
 add_private_tests(kingpost-table-tests tuning/choice_test.cpp tuning/format_test.cpp
-  tuning/pcie_test.cpp)
+  tuning/pcie_test.cpp tuning/planner_test.cpp)
 add_dependencies(kingpost-table-tests kingpost-fake-nvml)
 target_compile_definitions(kingpost-table-tests PRIVATE FAKE_NVML="$<TARGET_FILE:kingpost-fake-nvml>")
 add_test(NAME tables COMMAND kingpost-table-tests)

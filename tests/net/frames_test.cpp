@@ -58,6 +58,24 @@ TEST(FrameReader, GivesTheSameFramesHoweverTheStreamIsCut) {
     EXPECT_EQ(read(stream, at_a_time), (Events{"0first", "1", "2third"}));
 }
 
+TEST(FrameReader, KeepsWhatItHasReadWhenItReturnsARoom) {
+  const Session keys = session();
+  Heap heap;
+  FrameReader reader(keys, heap);
+  const std::string stream = frame(0, "abcdef");
+  for (std::size_t at = 0; at < stream.size(); ++at) {
+    const std::byte* const before = reader.room().data();
+    reader.return_room(1);
+    EXPECT_EQ(reader.room().data(), before);
+    reader.return_room(0);
+    EXPECT_EQ(reader.room().data() != before, at >= sizeof(SealedHeader));
+    reader.room()[0] = static_cast<std::byte>(stream[at]);
+    reader.advance(1);
+  }
+  EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(reader.take().payload.get()), 6),
+            "abcdef");
+}
+
 TEST(FrameReader, SkipsAReplay) {
   EXPECT_EQ(read(frame(0, "a") + frame(1, "b") + frame(0, "a") + frame(1, "b") + frame(2, "c")),
             (Events{"0a", "1b", "replayed", "replayed", "2c"}));

@@ -225,7 +225,7 @@ def test_a_late_rank_is_waited_for_and_its_delay_left_out(bench):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--cold"], ["--late=100"]])
+@pytest.mark.parametrize("flags", [[], ["--cold"], ["--late=100"], ["--eager"]])
 def test_on_a_shared_gpu(bench, flags):
     rows = right_rows(bench("--device=cuda", "--collectives=all", "--sizes=1K,2M", *flags))
     assert len(rows) == 12 * 2 * 2

@@ -41,6 +41,18 @@ TEST(TableFormat, ReadsEveryValue) {
   EXPECT_EQ(find_tuning(machine, collectives::scatter, 9).packet_bytes, 3);
 }
 
+TEST(TableFormat, PacksOnlyIfItsHeadSaysSo) {
+  const auto with = [](const std::string& value) {
+    return edited("collective", "pack_from " + value + "\ncollective");
+  };
+  const Table plain = parse_table("t", sample_table);
+  EXPECT_EQ(plain.pack_from_bytes, std::nullopt);
+  EXPECT_EQ(digest_of(parse_table("t", with("never"))), digest_of(plain));
+  EXPECT_EQ(parse_table("t", with("64k")).pack_from_bytes, 65536);
+  EXPECT_NE(digest_of(parse_table("t", with("0"))), digest_of(plain));
+  EXPECT_NE(refusal_of(with("yes")).find("pack_from: \"yes\" is not a size"), std::string::npos);
+}
+
 TEST(TableFormat, SpellingChangesNoPlan) {
   const std::uint64_t digest = digest_of(parse_table("t", sample_table));
   const auto everywhere = [](std::string_view from, std::string_view to) {

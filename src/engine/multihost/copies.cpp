@@ -173,8 +173,11 @@ void all_gather(Sequence& sequence, ConstArray x, Array out, const Parts& parts)
     if (hands_over(network.hosts(), from, network.rank())) op.receives(parts.in(out, from));
   }
   sequence.steps.start(0, std::move(op));
-  gather_on_host(sequence, out, parts, false);
+  // A call on this host that fails poisons its output, which must not be on its way to other hosts.
+  const bool is_in_place = overlap(x, out);
+  if (!is_in_place) gather_on_host(sequence, out, parts, false);
   sequence.steps.finish(0);
+  if (is_in_place) gather_on_host(sequence, out, parts, false);
   gather_on_host(sequence, out, parts, true);
 }
 

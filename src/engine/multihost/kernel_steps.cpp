@@ -152,6 +152,8 @@ int KernelSteps::start_exchange(NetworkOp op, bool has_nearby) {
 void KernelSteps::finish(int slot) {
   if (const int blocks = started_[slot]->servers; blocks == 0) {
     add({Step::Kind::serve});
+    // A kernel that is running need not see what a network card has written.
+    if (has_gpudirect_) flush();
   } else {
     flush();
     launch_service(blocks);

@@ -59,7 +59,7 @@ def _over_ranks(comm: Communicator, own: float, op: Literal["sum", "max"]) -> fl
 
 
 def _time_batch(comm: Communicator, call: _Call, x: torch.Tensor, out: torch.Tensor) -> float:
-    calls = max(_BATCH_BYTES // x.nbytes, 2)
+    calls = min(max(_BATCH_BYTES // x.nbytes, 2), 8)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     call(comm, x, out)
     start.record()
