@@ -95,13 +95,12 @@ void LocalExecutor::set_up(std::optional<Device> device, const TestHooks& hooks)
   for (const auto& [from, to] : hooks.dropped_writes) {
     if (from == rank) lost.add(to);
   }
-  if (!hooks.without_peer_access.empty()) {
-    for (const auto& [from, to] : hooks.without_peer_access) {
-      if (from == rank) group_.own_member().reach[to] = Reach::no_peer_access;
-    }
+  for (const auto& [from, to] : hooks.without_peer_access) {
+    if (from == rank) group_.own_member().reach[to] = Reach::no_peer_access;
     machine_.topology = Topology::host_memory;
-    group_.barrier(step);
   }
+  // Every rank's reach is known after this.
+  group_.barrier(step);
   // Each attempt that fails leaves fewer workspaces on GPUs.
   RankSet on_gpus = unobstructed_ranks();
   for (;;) {
