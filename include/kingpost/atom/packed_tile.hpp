@@ -124,7 +124,7 @@ class TileMover {
   }
 
  private:
-  static constexpr std::uint32_t quad_row_bytes = gpu_warp_width * sizeof(Quad);
+  static constexpr std::size_t quad_row_bytes = gpu_warp_width * sizeof(Quad);
 
   /// After a block that did not shrink, so many of its kind are left plain untried.
   static constexpr std::uint32_t rest_blocks = 7;

@@ -20,7 +20,8 @@ inline constexpr bool is_compiled<BulkAtom> = compiled_architecture >= 900;
 
 KINGPOST_INLINE std::byte* warp_scratch(std::uint32_t bytes) {
   extern __shared__ __align__(128) std::byte atom_scratch[];
-  return atom_scratch + threadIdx.x / warp_width * bytes;
+  const std::uint32_t offset = threadIdx.x / warp_width * bytes;
+  return atom_scratch + offset;
 }
 
 template <class Atom, class... Arguments>
