@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kingpost._core import Communicator
+from kingpost._frameworks import refuse_tracing
 from kingpost.torch._backend import tasks
 from kingpost.torch._backend.rendezvous import Connection, Rendezvous
 from kingpost.torch._backend.work import GpuWork, await_event
@@ -90,6 +91,7 @@ class Gpu:
         tensors: Sequence[Tensor],
         outputs: list[Tensor],
     ) -> GpuWork:
+        refuse_tracing()  # Before `record_stream`, on which make_fx fails without naming the cause.
         if stream_key not in self._streams:
             # Peers wait for this rank's blocks, so these go before a long kernel's remaining ones.
             self._streams[stream_key] = torch.cuda.Stream(self.device, priority=-1)
