@@ -360,8 +360,9 @@ def check_tracing_is_refused_or_records_the_call():
 
     x = data(RANK, 4)
     for function in (plain, lambda x: plain(x, True)):
-        with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace cannot record"):
-            torch.jit.trace(function, x, check_trace=False)
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+            with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace cannot record"):
+                torch.jit.trace(function, x, check_trace=False)
         with pytest.raises(NotImplementedError, match="make_fx cannot record"):
             make_fx(function, tracing_mode="real")(*[x, False][: function.__code__.co_argcount])
     same(make_fx(recordable)(x)(2 * x), 2 * total(4))
