@@ -149,18 +149,18 @@ struct ProxyHandle {
     shared->queue.advance(ticket, SlotStage::posted);
   }
 
-  /// For a whole team: has `server` carry out the ring's orders until the oldest op there has
+  /// For a whole team: has `server` carry out the orders of the lane's call until its oldest op has
   /// ended. Returns whether it has. If not, the proxy has let go of the buffers, or stands still.
   template <class Team, class Server>
-  KINGPOST_INLINE bool serve(const Team& team, int ring, bool is_healthy, ServerNews& news,
-                             const Server& server) const {
+  KINGPOST_INLINE bool serve(const Team& team, int lane, int ring, bool is_healthy,
+                             ServerNews& news, const Server& server) const {
     for (;;) {
-      if (team.thread() == 0) await_order(ring, is_healthy, news);
+      if (team.thread() == 0) await_order(lane, ring, is_healthy, news);
       // Puts the acquire before every thread's accesses.
       team.sync();
+      if (news.flag == 0) return false;
       const std::uint64_t number = news.number;
       OrderEntry& entry = shared->rings[ring][number % order_limit];
-      if (news.flag == 0) return false;
       if (static_cast<WorkOrder::Kind>(news.flag & 0xff) == WorkOrder::Kind::end) {
         if (team.thread() == 0) store_relaxed(&entry.served, number + 1);
         return true;
@@ -182,7 +182,14 @@ struct ProxyHandle {
 
  private:
   /// After a failure no order is taken, since its buffers may be gone.
-  KINGPOST_INLINE void await_order(int ring, bool is_healthy, ServerNews& news) const {
+  KINGPOST_INLINE void await_order(int lane, int ring, bool is_healthy, ServerNews& news) const {
+    // A call that found the alarm before it began has posted nothing. It must not wait for the
+    // proxy, which knows of no failure if the alarm is a suspension's.
+    if (!is_healthy && load_relaxed(&state->lanes[lane]) == 0) {
+      raise_alarm();
+      news.flag = 0;
+      return;
+    }
     const std::uint64_t number = fetch_add(&state->numbers[ring], 1);
     const std::uint64_t* const word = &shared->rings[ring][number % order_limit].flag;
     std::uint64_t flag = 0;

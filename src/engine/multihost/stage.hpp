@@ -109,7 +109,8 @@ KINGPOST_INLINE bool run_stage(const Team& team, const ProxyHandle& proxy,
     const Step& step = stage.steps[place];
     if (!step.is_parallel) team.sync();
     if (step.kind == Step::Kind::serve) {
-      is_healthy = proxy.serve(team, ring_of(slot), is_healthy, scratch.news, CopyingServer());
+      is_healthy =
+          proxy.serve(team, stage.lane, ring_of(slot), is_healthy, scratch.news, CopyingServer());
     } else if (step.kind == Step::Kind::post) {
       if (leads && is_healthy) proxy.post(step.announcement, step.op, slot + step.slot);
     } else if (step.kind != Step::Kind::begin && is_healthy) {
@@ -150,7 +151,7 @@ template <class Team>
 KINGPOST_INLINE bool run_service(const Team& team, const Service& service, ServiceScratch& scratch,
                                  std::byte* warp_scratch) {
   const ProxyHandle& proxy = service.proxy;
-  return proxy.serve(team, ring_of(proxy.slot_of(service.lane)),
+  return proxy.serve(team, service.lane, ring_of(proxy.slot_of(service.lane)),
                      team.thread() != 0 || !proxy.is_alarmed(), scratch.news,
                      FullServer{scratch.index, warp_scratch});
 }
