@@ -113,13 +113,13 @@ void CommunicatorState::fail(const Failure& failure) noexcept {
   if (executor_) executor_->members().abort(failure);
 }
 
-void CommunicatorState::abort() noexcept { fail(Failure::of_rank(Cause::aborted, index)); }
+void CommunicatorState::abort() noexcept { give_up(Failure::of_rank(Cause::aborted, index)); }
 
-void CommunicatorState::give_up() noexcept {
+void CommunicatorState::give_up() noexcept { give_up({.cause = Cause::shrunk, .witness = index}); }
+
+void CommunicatorState::give_up(const Failure& cause) noexcept {
   const std::scoped_lock lock(mutex_);
-  if (!executor_) return;
-  Membership& members = executor_->members();
-  members.abort(members.find_deaths().value_or(Failure{.cause = Cause::shrunk, .witness = index}));
+  if (executor_) executor_->members().give_up(cause);
 }
 
 void CommunicatorState::close() noexcept {

@@ -100,6 +100,7 @@ class CommunicatorState : Immovable {
   void close() noexcept;
 
  private:
+  void give_up(const Failure& cause) noexcept;
   [[noreturn]] void throw_closed() const;
   [[nodiscard]] std::optional<PendingError> find_error() const;
 

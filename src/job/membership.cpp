@@ -58,7 +58,8 @@ void Membership::check() {
 }
 
 void Membership::heed_interrupt(const char* step) {
-  if (is_interrupted(options_)) fail(Failure::of_rank(Cause::interrupted, rank_, step));
+  if (!is_interrupted(options_)) return;
+  fail(find_deaths().value_or(Failure::of_rank(Cause::interrupted, rank_, step)));
 }
 
 Failure Membership::in_job(Failure failure) const {

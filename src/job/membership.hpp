@@ -91,6 +91,8 @@ class Membership : Immovable {
   /// Also throws if a rank has died. That halts nothing: a last call that the dead rank completed
   /// may still be running.
   void check();
+  /// Aborts. If a rank has died, that is the likely reason, and is reported instead of `cause`.
+  void give_up(const Failure& cause) { abort(find_deaths().value_or(cause)); }
   /// Fails the communicator if the user wants the wait to end.
   void heed_interrupt(const char* step = "");
 

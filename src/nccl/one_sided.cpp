@@ -48,7 +48,7 @@ void OneSided::allocate(detail::LocalExecutor& local, std::size_t counters, bool
            .deliveries = inbox_ ? &inbox_->queue() : nullptr};
   runner_ = make_signal_runner(local.device(), shares_context, [this] {
     if (detail::is_interrupted(members_.options()))
-      members_.abort(detail::Failure::of_rank(detail::Cause::aborted, members_.rank()));
+      members_.give_up(detail::Failure::of_rank(detail::Cause::aborted, members_.rank()));
   });
 }
 

@@ -98,6 +98,18 @@ KINGPOST_TEST(Abort, FromAnotherThreadEndsTheCallOnEveryRank, on::fast | on::hos
   });
 }
 
+KINGPOST_TEST(Abort, AfterADeathStillNamesTheDeadRank, on::cpu_processes | on::cpu_host_processes) {
+  run(backend, 3, [](Rank& rank) {
+    check(rank, {.count = 8});
+    rank.meet();
+    if (rank.index() == 2) rank.die();
+    sleep_seconds(scaled(1.0, 3.0));
+    if (rank.index() == 1) rank.comm().abort();
+    rank.meet();
+    expect_blame<PeerLost>([&] { rank.comm().barrier(); }, {2}, {"died"});
+  });
+}
+
 KINGPOST_TEST(Abort, TheInterruptedCallbackEndsAWait,
               on::most | on::cpu_host_processes | on::gpu_host_threads) {
   static thread_local std::optional<Stopwatch> pressed;

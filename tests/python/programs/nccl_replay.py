@@ -178,7 +178,7 @@ def lose_a_rank(comm):
         os.kill(os.getpid(), signal.SIGKILL)
     wait_signal(comm, 2)
     wait_for(lambda: state_of(comm) == REMOTE_ERROR)
-    assert b"rank 2 " in nccl.ncclGetLastError(comm)
+    assert b"rank 2 " in (error := nccl.ncclGetLastError(comm)), error
     finish(nccl.ncclCommRevoke(comm, 0), comm)
     pair = c_void_p()
     result = nccl.ncclCommShrink(comm, byref(c_int(2)), 1, byref(pair), config(0), SHRINK_ABORT)
