@@ -1,13 +1,15 @@
 """A rehearsal of the benchmark of offloaded models."""
 
+import re
+
 import pytest
 
-from harness import DEVICES
+from harness import DEVICES, require_program
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("accelerate")
 
-from kingpost.bench.offload import _cases, _model, _peers  # noqa: E402
+from kingpost.bench.offload import _cases, _llama_cpp, _model, _peers  # noqa: E402
 from offloading import RATES, at_small_scale  # noqa: E402
 
 SIZES = {"vocab_size": 1 << 28, "num_hidden_layers": 1 << 20, "hidden_size": 128}
@@ -33,9 +35,9 @@ def rehearse(kind, shape, workload, device, folder):
 @pytest.mark.parametrize(
     ("kind", "shape", "workload", "rows"),
     [
-        (_cases.Case, DENSE, _model.Workload(4, steps=2, repeats=1), 3),
-        (_cases.Mixture, MIXTURE, _model.Workload(24, repeats=1), 6),
-        (_cases.QuantisedMixture, MIXTURE, _model.Workload(12, steps=2, repeats=1), 4),
+        (_cases.Case, DENSE, _cases.Workload(4, steps=2, repeats=1), 3),
+        (_cases.Mixture, MIXTURE, _cases.Workload(24, repeats=1), 6),
+        (_cases.QuantisedMixture, MIXTURE, _cases.Workload(12, steps=2, repeats=1), 4),
     ],
     ids=["model", "mixture", "quantised"],
 )
@@ -49,5 +51,18 @@ def test_all_contenders_give_the_same_logits(kind, shape, workload, rows, device
 
 def test_a_peer_that_skips_its_copies_is_found_out(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(_peers._Copier, "copy", lambda *_: None)
-    rehearse(_cases.QuantisedMixture, MIXTURE, _model.Workload(4, repeats=1), "cpu", tmp_path)
+    rehearse(_cases.QuantisedMixture, MIXTURE, _cases.Workload(4, repeats=1), "cpu", tmp_path)
     assert capsys.readouterr().out.count("OTHER LOGITS") == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_llama_cpp_runs_the_models_that_are_written_for_it(device, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("gguf")
+    require_program(_llama_cpp.PROGRAM)
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    workloads = _cases.Workload(4, steps=2, repeats=1), _cases.Workload(8, repeats=1)
+    _llama_cpp.report(MIXTURE, 2, workloads, tmp_path)
+    times = re.findall(r"([\d.]+) ms on", capsys.readouterr().out)
+    assert len(times) == 4
+    assert all(float(each) > 0 for each in times)

@@ -7,10 +7,12 @@ model      a model of Llama 2 7B's shape in half its size, beside a pinned prefe
 mixture    a model of Qwen3-30B-A3B's shape in a quarter of its size, with skewed and even routing,
            beside copies on demand into an LRU cache of the same size, and Accelerate
 quantised  the same with experts in 4 bits, from a checkpoint that it writes to a temporary folder
+llama.cpp  the last two in llama.cpp, with experts on the CPU; it needs llama-bench and gguf
 
-The last three time a step of decoding and a prompt of 4,096 tokens, and compare the logits.
+The last four time a step of decoding and a prompt of 4,096 tokens.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,12 +20,13 @@ from pathlib import Path
 import torch
 
 from kingpost.bench._programs import make_parser
-from kingpost.bench.offload import _cases, _kernels
+from kingpost.bench.offload import _cases, _kernels, _llama_cpp
 
+_QWEN_LAYERS = 8
 _CASES = {
     "model": (_cases.Case, _cases.LLAMA, 32),
-    "mixture": (_cases.Mixture, _cases.QWEN, 8),
-    "quantised": (_cases.QuantisedMixture, _cases.QWEN, 8),
+    "mixture": (_cases.Mixture, _cases.QWEN, _QWEN_LAYERS),
+    "quantised": (_cases.QuantisedMixture, _cases.QWEN, _QWEN_LAYERS),
 }
 
 
@@ -37,14 +40,14 @@ def _compare_models(measures: list[str], layers: int | None) -> bool:
     for kind, shape, usual in (_CASES[each] for each in measures):
         with tempfile.TemporaryDirectory() as folder:
             case = kind(shape, layers or usual, device, Path(folder))
-            for workload in _model.WORKLOADS:
+            for workload in _cases.WORKLOADS:
                 results += _model.Comparison(case, workload, link).report()
             del case
     return all(each.agrees for each in results)
 
 
 def main() -> None:
-    parser = make_parser("offload", __doc__, ("linear", "attention", *_CASES))
+    parser = make_parser("offload", __doc__, ("linear", "attention", *_CASES, "llama.cpp"))
     parser.add_argument("--layers", type=int, help="by default 32 of Llama's, and 8 of Qwen's 48")
     arguments = parser.parse_args()
     measures = arguments.measures
@@ -52,6 +55,8 @@ def main() -> None:
         parser.error("--layers must be at least 1")
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
+    if "llama.cpp" in measures and not shutil.which(_llama_cpp.PROGRAM):
+        parser.error(f"llama.cpp's {_llama_cpp.PROGRAM} is not on PATH")
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with torch.no_grad():
@@ -64,6 +69,10 @@ def main() -> None:
             _kernels.linear(limits)
         if "attention" in measures:
             _kernels.attention(limits)
+    if "llama.cpp" in measures:
+        with tempfile.TemporaryDirectory() as folder:
+            layers = arguments.layers or _QWEN_LAYERS
+            _llama_cpp.report(_cases.QWEN, layers, _cases.WORKLOADS, Path(folder))
     if not agree:
         sys.exit("a contender gave other logits than Kingpost, so its time says nothing")
 

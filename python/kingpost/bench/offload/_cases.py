@@ -1,4 +1,4 @@
-"""Models with random weights, and each contender's way to make one ready."""
+"""Models with random weights, their workloads, and each contender's way to make one ready."""
 
 import dataclasses
 import importlib
@@ -36,7 +36,8 @@ class Shape:
 LLAMA = Shape(
     "Llama 2 7B",
     "llama",
-    {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
+    {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+    | {"max_position_embeddings": 8192},
     1 / 2,
 )
 QWEN = Shape(
@@ -48,6 +49,22 @@ QWEN = Shape(
     | {"intermediate_size": 6144, "norm_topk_prob": True},
     1 / 4,
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """With no `steps`, the prompt is timed, and else a step after it."""
+
+    prompt_tokens: int
+    steps: int = 0
+    repeats: int = 3
+
+    @property
+    def title(self) -> str:
+        return "a step" if self.steps else f"a prompt of {self.prompt_tokens} tokens"
+
+
+WORKLOADS = (Workload(32, steps=32), Workload(4096))
 
 
 class Case:

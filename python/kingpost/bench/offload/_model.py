@@ -11,25 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kingpost.bench.offload._cases import Case, Mixture
+from kingpost.bench.offload._cases import Case, Mixture, Workload
 from kingpost.bench.offload._routing import ROUTINGS, Routing
 from kingpost.offload._models._budget import TooSmall
 
 # Of the logits' norm. Kernels differ by some hundredths of it, and unrelated logits by 1.4 times.
 _TOLERANCE = 0.1
 _CHECKED_STEPS = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """With no `steps`, the prompt is timed, and else a step after it."""
-
-    prompt_tokens: int
-    steps: int = 0
-    repeats: int = 3
-
-
-WORKLOADS = (Workload(32, steps=32), Workload(4096))
 
 
 @dataclasses.dataclass
@@ -170,12 +158,11 @@ class Comparison:
 
     def report(self) -> list[Result]:
         """Runs it, and prints a table."""
-        case, workload = self._case, self._workload
-        what = "a step" if workload.steps else f"a prompt of {workload.prompt_tokens} tokens"
+        case = self._case
         print(
             f"\n{case.shape.title}'s shape with {case.config.num_hidden_layers} layers, "
             f"{case.kind}: {case.size / 2**30:.2f} GiB in a budget of "
-            f"{self.budget / 2**30:.2f} GiB; {what}",
+            f"{self.budget / 2**30:.2f} GiB; {self._workload.title}",
             flush=True,
         )
         results = self._run()

@@ -176,4 +176,4 @@ def accelerated(model: Any, gpu_bytes: int, device: torch.device) -> Any:
     places = accelerate.infer_auto_device_map(
         model, room | {"cpu": 1 << 40}, no_split_module_classes=list(model._no_split_modules)
     )
-    return accelerate.dispatch_model(model, places, main_device=device)
+    return accelerate.dispatch_model(model, places, main_device=device, force_hooks=True)
