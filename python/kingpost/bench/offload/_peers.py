@@ -176,4 +176,7 @@ def accelerated(model: Any, gpu_bytes: int, device: torch.device) -> Any:
     places = accelerate.infer_auto_device_map(
         model, room | {"cpu": 1 << 40}, no_split_module_classes=list(model._no_split_modules)
     )
-    return accelerate.dispatch_model(model, places, main_device=device, force_hooks=True)
+    if room and 0 not in places.values():
+        # Not one layer fits, and dispatch_model would then compute on the CPU.
+        return accelerate.cpu_offload(model, device)
+    return accelerate.dispatch_model(model, places, main_device=device)
