@@ -73,8 +73,6 @@ def test_gptq_v2_stores_its_zeros_as_they_are():
 def test_linear_matches_fp64_wherever_its_rows_lie(scheme, device, monkeypatch):
     monkeypatch.setattr(_read_ahead, "_PIECE_BYTES", 12_000)
     monkeypatch.setattr(_products, "EXPANSION_BYTES", 3 * 16 * 2 * 640)
-    # Past 64 tokens the product is torch's, which by default may round its partial sums.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     matrix, exact = quantised(scheme, 120, 608)
     bias = normal(120, seed=1).to(device)
     weights = [Weight(matrix, fraction, device=device) for fraction in (0, 0.5, 1)]
