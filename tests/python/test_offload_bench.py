@@ -37,7 +37,7 @@ def rehearse(kind, shape, workload, device, folder):
     [
         (_cases.Case, DENSE, _cases.Workload(4, steps=2, repeats=1), 3),
         (_cases.Mixture, MIXTURE, _cases.Workload(24, repeats=1), 6),
-        (_cases.QuantisedMixture, MIXTURE, _cases.Workload(12, steps=2, repeats=1), 4),
+        (_cases.QuantisedMixture, MIXTURE, _cases.Workload(12, steps=2, repeats=1), 6),
     ],
     ids=["model", "mixture", "quantised"],
 )

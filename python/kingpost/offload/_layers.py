@@ -1,8 +1,9 @@
 """Modules over offloaded weights."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,10 +35,9 @@ class Offloaded(nn.Module):
         self._buffers.pop(name, None)
         self._parameters = Parameters(self._parameters | {name: parameter})
 
-    def _forget_graphs(self) -> None:
-        for each in self._parameters.offloaded().values():
-            assert each._shared.matrix is not None
-            each._shared.matrix._captured = False
+    def _capturable(self) -> list[Any]:
+        """Each has a `_captured`, which says whether a graph may read it."""
+        return [each._shared.matrix for each in self._parameters.offloaded().values()]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for each in self._parameters.offloaded().values():
@@ -152,6 +152,22 @@ def convert(module: Any, name: str, store: Store, parameter: Tensor) -> None:
     module._hold(name, parameter)
 
 
+def _capturable_in(model: nn.Module) -> list[Any]:
+    modules = (each for each in model.modules() if isinstance(each, Offloaded))
+    return [store for each in modules for store in each._capturable()]
+
+
+@contextlib.contextmanager
+def captured_meanwhile(model: nn.Module) -> Iterator[None]:
+    """For graphs that end with the block."""
+    fresh = [each for each in _capturable_in(model) if not each._captured]
+    try:
+        yield
+    finally:
+        for each in fresh:
+            each._captured = False
+
+
 def forget_graphs(model: nn.Module) -> None:
     """Declares that no CUDA graph captured so far will run the layers of `model` again.
 
@@ -159,6 +175,5 @@ def forget_graphs(model: nn.Module) -> None:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch module, not {type(model).__name__}")
-    for module in model.modules():
-        if isinstance(module, Offloaded):
-            module._forget_graphs()
+    for each in _capturable_in(model):
+        each._captured = False

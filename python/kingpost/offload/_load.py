@@ -18,6 +18,7 @@ def load(
     max_batch: int = 1,
     host_bytes: int | None = None,
     pack: bool = True,
+    graphs: bool = False,
     rates: Rates | None = None,
     device: Any = "cuda",
     verbose: bool = True,
@@ -32,7 +33,9 @@ def load(
     from kingpost.offload._models._placing import place
     from kingpost.offload._models._skeleton import build_skeleton
 
-    ours = Options(gpu_bytes, max_tokens, max_batch, host_bytes, pack, rates, device, verbose)
+    ours = Options(
+        gpu_bytes, max_tokens, max_batch, host_bytes, pack, graphs, rates, device, verbose
+    )
     with contextlib.ExitStack() as files:
         model, sources = build_skeleton(os.fspath(name), model_class, dtype, options, files)
         place(model, sources, ours)

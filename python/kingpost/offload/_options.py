@@ -16,6 +16,7 @@ class Options:
     max_batch: int
     host_bytes: int | None
     pack: bool
+    graphs: bool
     rates: Rates | None
     device: Any
     verbose: bool

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from kingpost.offload._models._budget import TooSmall
 
 # Of the logits' norm. Kernels differ by some hundredths of it, and unrelated logits by 1.4 times.
 _TOLERANCE = 0.1
-_CHECKED_STEPS = 3
+# The prompt, a step, and two replays of its graph.
+_CHECKED_STEPS = 4
 
 
 @dataclasses.dataclass
@@ -65,8 +67,11 @@ class Comparison:
     def __init__(self, case: Case, workload: Workload, link: float, **options: Any) -> None:
         self._case, self._workload, self._link, self._device = case, workload, link, case.device
         config = case.config
+        self._checked_steps = _CHECKED_STEPS if workload.steps else 1
         tokens = workload.prompt_tokens + max(workload.steps + 1, _CHECKED_STEPS)
-        self._options = {"max_tokens": tokens, "verbose": False} | options
+        # A dense model's step waits for the link, and not for Python.
+        graphs = isinstance(case, Mixture) and workload.steps > 0
+        self._options = {"max_tokens": tokens, "graphs": graphs, "verbose": False} | options
         # What does not shrink with the layers takes only its share of a smaller model's budget.
         cut = 1 - config.num_hidden_layers / case.shape.settings["num_hidden_layers"]
         self.budget = int(case.size * case.shape.budget + cut * self._least_budget())
@@ -105,32 +110,36 @@ class Comparison:
         x = torch.randn(tokens, layers[0].hidden, dtype=torch.bfloat16, device=self._device)
         weights = x.new_ones(tokens, model.config.num_experts_per_tok)
 
+        steps = [routing.picks(tokens).unbind() for _ in range(self._workload.steps or 1)]
+
         def run() -> None:
-            for _ in range(self._workload.steps or 1):
-                for index, layer in enumerate(layers):
-                    layer(x, routing.picks(index, tokens), weights)
+            for step in steps:
+                for layer, picks in zip(layers, step, strict=True):
+                    layer(x, picks, weights)
 
         before = sum(each.statistics().fetched_bytes for each in layers)
         seconds = _seconds(run, self._device)
         fetched = sum(each.statistics().fetched_bytes for each in layers) - before
         return float(fetched / seconds / self._link)
 
-    def _measure(self, name: str, prepare: Callable[[], Any]) -> tuple[list[Result], Any]:
-        """Also returns Kingpost's plan."""
-        on_gpu = self._device.type == "cuda"
-        if on_gpu:
+    def _prepare(self, make: Callable[[], Any]) -> tuple[Any, Routing]:
+        if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        model, results = prepare(), []
-        routing, plan = Routing(model, self._device), getattr(model, "offload_plan", None)
+        model = make()
+        return model, Routing(model, self._device)
+
+    def _measure(self, name: str, model: Any, routing: Routing) -> list[Result]:
         # Accelerate takes seconds a step, and has no cache to warm.
         is_slow = name == "Accelerate"
         steps = min(self._workload.steps, 3) if is_slow else self._workload.steps
+        results = []
         for kind, skew in ROUTINGS.items() if isinstance(self._case, Mixture) else [("", 0.0)]:
-            routing.start(skew)
+            if kind:
+                routing.start(skew)
             first = self._generate(
-                model, _CHECKED_STEPS, output_logits=True, return_dict_in_generate=True
+                model, self._checked_steps, output_logits=True, return_dict_in_generate=True
             )
             logits = torch.cat(first.logits).cpu()
             del first
@@ -138,23 +147,30 @@ class Comparison:
             runs = 1 if is_slow else 1 + self._workload.repeats
             times = [self._time(model, steps) for _ in range(runs)]
             seconds = statistics.median(times[-self._workload.repeats :])
-            peak = torch.cuda.max_memory_reserved() if on_gpu else 0
-            share = None if plan is None else self._link_share(model, routing, seconds)
+            peak = torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0
+            share = self._link_share(model, routing, seconds) if name == "Kingpost" else None
             results.append(Result(name, kind, seconds * 1e3, peak, logits, share))
-        return results, plan
+        return results
+
+    def _measure_kingpost(self) -> tuple[list[list[Result]], Any]:
+        """Also returns its plan."""
+        model, routing = self._prepare(lambda: self._case.kingpost(self.budget, **self._options))
+        results = [self._measure("Kingpost", model, routing)]
+        if self._options["graphs"]:
+            model.generation_config.disable_compile = True
+            results.append(self._measure("Kingpost without graphs", model, routing))
+        return results, model.offload_plan
 
     def _run(self) -> list[Result]:
         """Kingpost's come first. A peer may fill all but the KV cache's room with weights."""
-        ours, plan = self._measure(
-            "Kingpost", lambda: self._case.kingpost(self.budget, **self._options)
-        )
-        results = list(ours)
+        (ours, *others), plan = self._measure_kingpost()
         for name, peer in self._case.peers().items():
-            theirs, _ = self._measure(name, functools.partial(peer, plan, self.peers_bytes))
+            make = functools.partial(peer, plan, self.peers_bytes)
+            others.append(self._measure(name, *self._prepare(make)))
+        for theirs in others:
             for result, expected in zip(theirs, ours, strict=True):
                 result.error = _error(result.logits, expected.logits)
-            results += theirs
-        return results
+        return list(itertools.chain(ours, *others))
 
     def report(self) -> list[Result]:
         """Runs it, and prints a table."""

@@ -15,30 +15,40 @@ _TOKENS = 1 << 14
 
 
 class Routing:
-    """Each router still runs, but its picks are replaced with the next of its layer's table."""
+    """Each router still runs, but its picks are replaced with the next of its layer's table.
+
+    The place in the tables lies on the device, so that a graph moves on too.
+    """
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._config, self._device = model.config, device
-        self._blocks = [x.mlp for x in model.model.layers if hasattr(x.mlp, "experts")]
-        self._tables: list[Tensor] = []
-        self._used: list[int] = []
-        for layer, block in enumerate(self._blocks):
-            block.gate.register_forward_hook(functools.partial(self._replace, layer))
+        self._gates = [x.mlp.gate for x in model.model.layers if hasattr(x.mlp, "experts")]
+        self._tables = self._current = torch.empty(0)
+        self._used = torch.zeros((), dtype=torch.int64, device=device)
+        for layer, gate in enumerate(self._gates):
+            gate.register_forward_hook(functools.partial(self._replace, layer))
+        if self._gates:
+            model.register_forward_pre_hook(self._advance, with_kwargs=True)
 
     def start(self, skew: float) -> None:
-        draw = torch.Generator().manual_seed(0)
-        self._tables, self._used = [], [0] * len(self._blocks)
-        for _ in self._blocks:
+        draw, tables = torch.Generator().manual_seed(0), []
+        for _ in self._gates:
             ranks = torch.randperm(self._config.num_experts, generator=draw) + 1.0
             chances = (ranks**-skew).expand(_TOKENS, -1)
             picks = torch.multinomial(chances, self._config.num_experts_per_tok, generator=draw)
-            self._tables.append(picks.to(self._device))
+            tables.append(picks)
+        self._tables = torch.stack(tables).to(self._device)
+        self._used.zero_()
 
-    def picks(self, layer: int, tokens: int) -> Tensor:
-        first = self._used[layer] if self._used[layer] + tokens <= _TOKENS else 0
-        self._used[layer] = first + tokens
-        return self._tables[layer][first : first + tokens]
+    def picks(self, tokens: int) -> Tensor:
+        """The next ones, as [layers, tokens, picks]."""
+        rows = (self._used + torch.arange(tokens, device=self._device)) % _TOKENS
+        self._used += tokens
+        return self._tables.index_select(1, rows)
+
+    def _advance(self, _model: Any, _args: Any, inputs: dict[str, Any]) -> None:
+        self._current = self.picks(inputs["input_ids"].numel())
 
     def _replace(self, layer: int, _router: Any, _inputs: Any, outputs: Any) -> Any:
         logits, weights, _ = outputs
-        return logits, weights, self.picks(layer, len(weights))
+        return logits, weights, self._current[layer]

@@ -22,6 +22,8 @@ from kingpost.offload._read_ahead import READ_AHEAD_BYTES
 # cuBLAS's workspace, the linear layer's own or attention's blocks, and the pages that torch's
 # allocator has part used.
 _WORKSPACE_BYTES = 128 << 20
+# cuBLAS's workspace for the stream on which graphs are captured.
+_GRAPH_BYTES = 34 << 20
 # The part used page of each layer's cache of experts.
 _PAGE_BYTES = 2 << 20
 
@@ -50,7 +52,7 @@ class Budget:
         tokens, batch = options.max_tokens, options.max_batch
         experts = [each for each in parts if isinstance(each, ExpertsPart)]
         small = sum(allocated_bytes(each.tensor.nbytes) for each in resident)
-        workspace = _WORKSPACE_BYTES + _PAGE_BYTES * len(experts)
+        workspace = _WORKSPACE_BYTES + _PAGE_BYTES * len(experts) + _GRAPH_BYTES * options.graphs
         working = sum(working_bytes(each, tokens, batch) for each in models)
         working += max((each.workspace_bytes for each in experts), default=0)
         self._fixed = small + workspace + working

@@ -19,12 +19,21 @@ from kingpost.offload._models._override import override
 
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 _RECORDS = ("output_attentions", "output_hidden_states", "output_router_logits")
-# Their frequencies depend on the last position of a call.
-_ROPES_BY_LENGTH = ("dynamic", "longrope")
 
 
 def _asks_for(name: str, config: Any, inputs: dict[str, Any]) -> bool:
     return bool(inputs.get(name) or getattr(config, name, False))
+
+
+def asks_for_records(config: Any, inputs: dict[str, Any]) -> bool:
+    """Whether a call is to return something of every layer."""
+    return any(_asks_for(each, config, inputs) for each in _RECORDS)
+
+
+def has_rope_by_length(model: nn.Module) -> bool:
+    """Whether its frequencies depend on the last position of a call."""
+    ropes = " ".join(str(getattr(each, "rope_type", "")) for each in model.modules())
+    return "dynamic" in ropes or "longrope" in ropes
 
 
 def _is_per_token(name: str, value: Any) -> bool:
@@ -56,11 +65,10 @@ class _Forward:
         self._config = model.config.get_text_config(decoder=True)
         is_decoder = not model.config.is_encoder_decoder
         self._takes_our_attention = is_decoder and model._supports_attention_backend
-        ropes = " ".join(str(getattr(each, "rope_type", "")) for each in model.modules())
         self._takes_chunks = (
             is_decoder
             and getattr(self._config, "is_causal", True)
-            and not any(each in ropes for each in _ROPES_BY_LENGTH)
+            and not has_rope_by_length(model)
         )
         # All threads read the implementation of attention from the one config.
         self._lock = threading.RLock()
@@ -114,7 +122,7 @@ class _Forward:
             and 0 < kept < count
             and all(isinstance(each, SplitLayer) for each in cache.layers)
             and all(_is_per_token(*each) for each in inputs.items())
-            and not any(_asks_for(each, self._config, inputs) for each in _RECORDS)
+            and not asks_for_records(self._config, inputs)
         ):
             return forward(**inputs)
         # The last chunk gives the logits, so the first is the short one.

@@ -15,6 +15,7 @@ from kingpost.offload._memory import HostBudget, resolve_device
 from kingpost.offload._models._budget import Budget, check_free
 from kingpost.offload._models._cache import Share
 from kingpost.offload._models._expert_adapters import expect_adapters
+from kingpost.offload._models._graphs import check_capturable, decode_in_graphs
 from kingpost.offload._models._lengths import hold_to_share
 from kingpost.offload._models._override import override
 from kingpost.offload._models._parts import ExpertsPart, Held, MatrixPart, Part, Site
@@ -152,6 +153,8 @@ def place(model: nn.Module, sources: Mapping[Tensor, Source], options: Options) 
             "this model's quantised layers belong to another library: "
             "give its checkpoint to offload.load"
         )
+    for each in models if options.graphs else ():
+        check_capturable(each)
     parts, resident = survey(model, sources, options)
     budget = Budget(models, parts, resident, options)
     device, rates = resolve_device(options.device), options.rates
@@ -173,8 +176,11 @@ def place(model: nn.Module, sources: Mapping[Tensor, Source], options: Options) 
     # Nothing from here on can fail.
     _hand_over(model, parts, places)
     guard_loading(model)
+    share = Share(options.max_tokens, options.max_batch, host)
     for each in models:
-        _prepare_to_run(each, parts, places, Share(options.max_tokens, options.max_batch, host))
+        _prepare_to_run(each, parts, places, share)
+        if options.graphs:
+            decode_in_graphs(each, share)
     for each in model, *models:
         vars(each)["offload_plan"] = chosen
     if options.verbose:

@@ -162,5 +162,5 @@ class OverExperts(Offloaded):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return self.experts(*self._operands(*args, **kwargs))
 
-    def _forget_graphs(self) -> None:
-        self.experts.forget_graphs()
+    def _capturable(self) -> list[Any]:
+        return [self.experts]
