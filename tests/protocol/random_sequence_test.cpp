@@ -54,6 +54,9 @@ Call random_call(Dice& shared, Dice& own, int ranks) {
 void check_random_calls(Rank& rank, std::uint64_t seed, int batches) {
   rank.open_window(scaled(80, 12) * mebibyte);
   const std::vector<Plan> plans = with_each_atom(rank, each_route());
+  // Forcing an atom loads its kernels, which would wait for a rank that is in a call already.
+  for (const Plan& plan : plans) rank.force(plan.settings);
+  rank.meet();
   Dice shared(seed);
   Dice own(seed * 1000 + rank.index());
   for (int batch = 0; batch < batches; ++batch) {

@@ -112,11 +112,13 @@ def either_path(request):
     tuning.portable = usual
 
 
-def check_against_fp64(out, x, matrix, bias):
-    """Within half a last place, and the error of an fp32 sum."""
+def check_against_fp64(out, x, matrix, bias, by_cublas=False):
+    """Within half a last place, and the error of an fp32 sum. cuBLAS may round before the bias."""
     x, matrix = x.double(), matrix.to(x.device).double()
-    exact = x @ matrix.T + (0 if bias is None else bias.double())
-    allowed = exact.abs() * torch.finfo(out.dtype).eps / 2 + (x.abs() @ matrix.abs().T + 1) * 1e-6
+    product = x @ matrix.T
+    exact = product + (0 if bias is None else bias.double())
+    rounded = exact.abs() + (product.abs() if by_cublas else 0)
+    allowed = rounded * torch.finfo(out.dtype).eps / 2 + (x.abs() @ matrix.abs().T + 1) * 1e-6
     assert out.shape == exact.shape
     assert ((out - exact).abs() <= allowed).all()
 

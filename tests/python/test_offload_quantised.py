@@ -81,7 +81,7 @@ def test_linear_matches_fp64_wherever_its_rows_lie(scheme, device, monkeypatch):
         x = normal(tokens * 608 + 1, seed=tokens).to(device)[tokens % 2 :][: tokens * 608]
         x, added = x.view(tokens, 608), None if tokens == 7 else bias
         first, *others = (each.linear(x, added) for each in weights)
-        check_against_fp64(first, x, exact, added)
+        check_against_fp64(first, x, exact, added, by_cublas=x.is_cuda and tokens > 64)
         assert all(same_bits(first, each) for each in others)
         if 0 < tokens <= 64:
             assert same_bits(weights[1].linear(x[-1], added), first[-1])

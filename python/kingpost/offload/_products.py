@@ -86,8 +86,5 @@ def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> No
         out.copy_(sums if bias is None else sums + bias)
     elif bias is None:
         torch.mm(x, matrix.T, out=out)
-    elif out.is_contiguous():
-        torch.addmm(bias, x, matrix.T, out=out)
     else:
-        # Into some columns of a matrix, cuBLAS would round the product before it adds the bias.
-        out.copy_(torch.addmm(bias, x, matrix.T, out=x.new_empty(out.shape)))
+        torch.addmm(bias, x, matrix.T, out=out)

@@ -22,6 +22,8 @@ from kingpost.offload._models._static_cache import StaticTokens
 
 # A graph attends to a multiple of so many places, and is captured again when they are full.
 _GROWTH_TOKENS = 256
+# Attention with a mask takes 20 ns a key in each layer on an H200, which then outweighs Python.
+_MOST_TOKENS = 16384
 _TENSORS = ("input_ids", "position_ids", "attention_mask")
 
 _Call = Callable[..., Any]
@@ -160,7 +162,7 @@ class _Decoding:
             return None
         batch, length = len(tokens), cache.get_seq_length() + 1
         capacity = min(length + -length % _GROWTH_TOKENS, self._share.tokens(batch))
-        if length > capacity or asks_for_records(self._config, inputs):
+        if length > min(capacity, _MOST_TOKENS) or asks_for_records(self._config, inputs):
             return None
         fixed: dict[str, Any] = {}
         for key, value in inputs.items():
