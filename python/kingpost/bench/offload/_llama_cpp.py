@@ -60,17 +60,21 @@ def write_model(config: Any, experts_type: str, path: Path) -> None:
     writer.add_expert_count(config.num_experts)
     writer.add_expert_used_count(config.num_experts_per_tok)
     writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    views = []
     for name, sizes in _tensors(config):
         values = torch.randn(sizes[-2:]) * sizes[-1] ** -0.5 if sizes[1:] else torch.ones(sizes)
         # As llama.cpp's converter chooses them.
         label = {1: "F32", 2: "F32" if name.endswith("inp") else "BF16", 3: experts_type}
         kind = gguf.GGMLQuantizationType[label[len(sizes)]]
         stored = torch.from_numpy(gguf.quantize(values.numpy(), kind))
-        stacked = stored.expand(*sizes[:-1], -1).numpy()
-        writer.add_tensor(f"{name}.weight", stacked, raw_dtype=kind)
+        views.append(view := stored.expand(*sizes[:-1], -1).numpy())
+        writer.add_tensor_info(f"{name}.weight", view.shape, view.dtype, view.nbytes, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for view in views:
+        # NumPy would write a view an element at a time.
+        writer.write_tensor_data(view.copy())
     writer.close()
 
 
