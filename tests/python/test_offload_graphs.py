@@ -169,7 +169,7 @@ def test_a_model_without_fixed_shapes_is_refused(changes, reason):
 
 @pytest.mark.gpu
 def test_a_hook_that_waits_for_the_gpu_is_named():
-    """In a process of its own, since torch cannot sample after a capture has failed."""
+    """In a process of its own, since a capture that fails may harm later ones."""
     program = python(f"""
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})

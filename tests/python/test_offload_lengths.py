@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 import kingpost  # noqa: E402
 from kingpost.offload import _pinned, _tokens  # noqa: E402
 from kingpost.offload._memory import HostBudget  # noqa: E402
-from kingpost.offload._models import _long_attention  # noqa: E402
+from kingpost.offload._models import _budget, _long_attention  # noqa: E402
 from offloading import distance, least_budget, make, offload  # noqa: E402
 
 SHORT = {"max_tokens": 8, "max_batch": 2}
@@ -195,3 +195,32 @@ def test_peak_gpu_memory_stays_within_the_budget_at_any_length(family, monkeypat
     words = torch.randint(3, 1001, (1, 16384), device="cuda")
     assert model.generate(words, max_new_tokens=4).shape[1] == 16388
     assert torch.cuda.max_memory_reserved() - before <= budget
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_large_cache_that_grows_leaves_no_blocks_behind(graphs, monkeypatch):
+    """A layer's keys go from 10 to 16 MiB, and torch rounds a fixed segment up to 2 MiB."""
+    monkeypatch.undo()
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128}
+    model = make("qwen3", num_hidden_layers=40, **heads | SHARP)
+    options = {"max_tokens": 1024, "graphs": graphs}
+    budget = least_budget(model, kingpost.offload.apply, **options)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    kingpost.offload.apply(model, budget, **options)
+    for tokens, steps in (650, 4), (760, 16), (890, 16), (1020, 4):
+        model.generate(torch.randint(3, 1001, (1, tokens), device="cuda"), max_new_tokens=steps)
+    assert torch.cuda.max_memory_reserved() - before <= budget
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OTHER"])
+def test_the_users_own_allocator_settings_stay(variable, monkeypatch):
+    for each in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        monkeypatch.delenv(each, raising=False)
+    monkeypatch.setenv(variable, "max_split_size_mb:128")
+    given = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", given.append)
+    _budget.use_expandable_segments()
+    assert given == ["expandable_segments:True"] * (variable == "OTHER")

@@ -1,5 +1,6 @@
 """Divides the GPU's budget among a model's parts, and all that it needs beside them."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,6 +81,16 @@ class Budget:
         needed = _transit_bytes(self._parts, first.host_units)
         second = self._plan(needed, rates)
         return second if _transit_bytes(self._parts, second.host_units) <= needed else first
+
+
+def use_expandable_segments() -> None:
+    """Has torch's allocator join free blocks, unless the user has configured it.
+
+    A cache grows by a token a step. With fixed segments, torch would keep one of each earlier size
+    for every layer, and so hold many times the budget.
+    """
+    if not any(os.environ.get(each) for each in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def check_free(device: torch.device, needed: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from kingpost._progress import Progress
 from kingpost.offload._layers import check_unmoved, convert, mix_in
 from kingpost.offload._memory import HostBudget, resolve_device
-from kingpost.offload._models._budget import Budget, check_free
+from kingpost.offload._models._budget import Budget, check_free, use_expandable_segments
 from kingpost.offload._models._cache import Share
 from kingpost.offload._models._expert_adapters import expect_adapters
 from kingpost.offload._models._graphs import check_capturable, decode_in_graphs
@@ -176,6 +176,8 @@ def place(model: nn.Module, sources: Mapping[Tensor, Source], options: Options) 
     # Nothing from here on can fail.
     _hand_over(model, parts, places)
     guard_loading(model)
+    if device.type == "cuda":
+        use_expandable_segments()
     share = Share(options.max_tokens, options.max_batch, host)
     for each in models:
         _prepare_to_run(each, parts, places, share)
