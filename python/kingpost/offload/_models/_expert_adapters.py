@@ -53,9 +53,14 @@ def _forward(outermost: Any, *args: Any, **kwargs: Any) -> Any:
     return _adapted(layer, deltas, *layer._operands(*args, **kwargs))
 
 
+def adapts_experts(module: nn.Module) -> bool:
+    """Whether it is PEFT's wrapper for a parameter, as for stacked experts."""
+    return "parameter_name" in vars(module)
+
+
 def _adopt(child: str, block: nn.Module, _inputs: Any) -> None:
     layer: Any = block._modules[child]
-    if "parameter_name" in vars(layer) and "forward" not in vars(layer):
+    if adapts_experts(layer) and "forward" not in vars(layer):
         override(layer, "forward", _forward)
 
 

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from kingpost.offload._layers import captured_meanwhile
 from kingpost.offload._models._cache import PLAIN_LAYERS, Share
+from kingpost.offload._models._expert_adapters import adapts_experts
 from kingpost.offload._models._lengths import asks_for_records, has_rope_by_length
 from kingpost.offload._models._override import override
 from kingpost.offload._models._static_cache import StaticTokens
+from kingpost.offload._models._working import has_dora
 
 # A graph attends to a multiple of so many places, and is captured again when they are full.
 _GROWTH_TOKENS = 256
@@ -46,10 +48,7 @@ def check_capturable(model: Any) -> None:
 
 
 def _decodes_on_host(module: nn.Module) -> bool:
-    """PEFT's DoRA, and its adapters on experts."""
-    fields = vars(module)
-    is_slow = "parameter_name" in fields or any(fields.get("use_dora", {}).values())
-    return is_slow and not module.merged
+    return (adapts_experts(module) or has_dora(module)) and not module.merged
 
 
 @functools.cache

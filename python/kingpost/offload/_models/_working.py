@@ -65,9 +65,14 @@ def _cache_bytes(model: Any, tokens: int, itemsize: int) -> int:
     return tokens * itemsize * each * (_size(text, *_LAYERS) + 1)
 
 
+def has_dora(module: nn.Module) -> bool:
+    """Whether it is one of PEFT's layers with such an adapter."""
+    return any(getattr(module, "use_dora", {}).values())
+
+
 def _adapter_bytes(model: nn.Module) -> int:
     """In every pass, DoRA makes an identity and a few copies of its layer's matrix, in fp32."""
-    layers: list[Any] = [x for x in model.modules() if any(getattr(x, "use_dora", {}).values())]
+    layers: list[Any] = [x for x in model.modules() if has_dora(x)]
     sizes = ((each.in_features, each.out_features) for each in layers)
     return max((4 * columns * (4 * rows + columns) for columns, rows in sizes), default=0)
 
