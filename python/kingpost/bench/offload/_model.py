@@ -67,7 +67,6 @@ class Comparison:
     def __init__(self, case: Case, workload: Workload, link: float, **options: Any) -> None:
         self._case, self._workload, self._link, self._device = case, workload, link, case.device
         config = case.config
-        self._checked_steps = _CHECKED_STEPS if workload.steps else 1
         tokens = workload.prompt_tokens + max(workload.steps + 1, _CHECKED_STEPS)
         # A dense model's step waits for the link, and not for Python.
         graphs = isinstance(case, Mixture) and workload.steps > 0
@@ -139,7 +138,7 @@ class Comparison:
             if kind:
                 routing.start(skew)
             first = self._generate(
-                model, self._checked_steps, output_logits=True, return_dict_in_generate=True
+                model, _CHECKED_STEPS, output_logits=True, return_dict_in_generate=True
             )
             logits = torch.cat(first.logits).cpu()
             del first
