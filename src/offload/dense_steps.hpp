@@ -21,6 +21,7 @@ struct DenseProduct : DenseCall {
 
   template <class Team>
   KINGPOST_INLINE void run(const Team& team, Scratch& scratch) const {
+    admit_next_kernel();
     const int tiles = (tokens - 1) / Product::tokens + 1;
     const int first = team.index() % tiles * Product::tokens;
     const int rows = operands.layout.rows;
@@ -50,6 +51,7 @@ struct Expansion : ExpansionCall {
 
   template <class Team>
   KINGPOST_INLINE void run(const Team& team, Scratch& /*scratch*/) const {
+    admit_next_kernel();
     const std::size_t steps = layout.steps();
     on_warps(team, step_warps, [&](int warp) {
       const std::size_t job = static_cast<std::size_t>(team.index()) * step_warps + warp;

@@ -3,7 +3,7 @@
 // Every expert lies in pinned host memory, and some also in the cache, in a slot of GPU memory. A
 // call plans where each picked expert will be, and then works in rounds. Each round fetches as many
 // missing experts as the staging slots hold, and those that enter the cache, and multiplies them.
-// The experts that were in the cache belong to the first round.
+// The experts that were in the cache are round 0, which fetches nothing and runs beside round 1.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +15,8 @@
 namespace kingpost::detail::offload {
 
 inline constexpr int expert_limit = 1024;
+/// Matrices cross the link in chunks, of which a warp has one in flight.
+inline constexpr std::uint32_t chunk_bytes = 4096;
 
 /// One of an expert's two matrices: the rows of its gate and its up projection in turns, or its
 /// down projection. The strips come first, and an offset of 0 stands for none.
@@ -67,6 +69,9 @@ struct ExpertLayer {
   [[nodiscard]] KINGPOST_ANYWHERE std::size_t slot_bytes() const {
     return matrix_bytes[0] + matrix_bytes[1];
   }
+  [[nodiscard]] KINGPOST_ANYWHERE std::uint32_t chunks(int which) const {
+    return static_cast<std::uint32_t>((matrix_bytes[which] - 1) / chunk_bytes + 1);
+  }
   /// The cache then never changes, and host memory is not read.
   [[nodiscard]] KINGPOST_ANYWHERE bool fits_cache() const { return slots == experts; }
 };
@@ -111,7 +116,8 @@ struct ExpertCall {
   float decay;
   int tile_rows;
   int staging_slots;
-  int round_count;
+  /// Beside round 0.
+  int fetching_rounds;
 
   // The rest lies in the call's workspace. A row is a pick, in the order of the experts.
   bool* holds_cache;

@@ -5,6 +5,7 @@
 // is above that of the expert that it would replace.
 #pragma once
 
+#include "kingpost/detail/team.hpp"
 #include "kingpost/detail/warp.hpp"
 #include "offload/expert_call.hpp"
 
@@ -41,10 +42,12 @@ struct ExpertPlan : ExpertCall {
 
   template <class Team>
   KINGPOST_INLINE void run(const Team& team, Scratch& scratch) const {
+    admit_next_kernel();
     // Each phase reads what the one before it wrote.
     on_threads(team, layer.experts, [&](int expert) { scratch.rows[expert] = 0; });
-    if (team.thread() == 0) take_cache(scratch);
+    if (team.thread() == 0) scratch.bad_pick = 0;
     team.sync();
+    if (team.thread() == team.threads() - 1) take_cache(scratch);
     each_pick(team, scratch, [&](int /*pick*/, int expert) { add(&scratch.rows[expert], 1); });
     team.sync();
     on_threads(team, layer.experts, [&](int expert) { update_load(scratch, expert); });
@@ -56,8 +59,10 @@ struct ExpertPlan : ExpertCall {
     team.sync();
     on_threads(team, scratch.missing.size, [&](int rank) { place(scratch, rank); });
     team.sync();
-    on_threads(team, scratch.picked.size + round_count + 1, [&](int i) {
-      i <= round_count ? write_round(scratch, i) : write_expert(scratch, i - round_count - 1);
+    on_threads(team, scratch.picked.size, [&](int picked) { write_expert(scratch, picked); });
+    on_last_threads(team, fetching_rounds + 2, [&](int round) {
+      rounds[round] = count_before(scratch, round, 0);
+      return true;
     });
     team.sync();
     each_pick(team, scratch,
@@ -68,11 +73,11 @@ struct ExpertPlan : ExpertCall {
  private:
   /// A call that finds another running, as from another stream, fetches all its experts.
   KINGPOST_INLINE void take_cache(Scratch& scratch) const {
-    scratch.bad_pick = 0;
-    *holds_cache = !layer.fits_cache() && fetch_or(&layer.header->is_held, 1) == 0;
-    scratch.has_cache = layer.fits_cache() || *holds_cache;
+    const bool holds = !layer.fits_cache() && fetch_or(&layer.header->is_held, 1) == 0;
     // With the release in ExpertSum, this orders the call after the one that last held the cache.
-    if (*holds_cache) fence();
+    if (holds) fence_locally();
+    *holds_cache = holds;
+    scratch.has_cache = layer.fits_cache() || holds;
   }
 
   template <class Team, class Visit>
@@ -118,10 +123,10 @@ struct ExpertPlan : ExpertCall {
     const auto belongs = [&](int expert) -> std::uint32_t {
       const bool is_picked = scratch.rows[expert] != 0;
       const bool is_cached = scratch.cached_in[expert] >= 0;
-      // A picked expert's slot is free only after the first round.
+      // A picked expert's slot is free only after round 1.
       return which == 0   ? is_picked
              : which == 1 ? is_picked && !is_cached
-                          : is_cached && (!is_picked || round_count > 1);
+                          : is_cached && (!is_picked || fetching_rounds > 1);
     };
     const std::uint32_t size = scan(layer.experts, belongs, [&](int expert, std::uint32_t before) {
       if (belongs(expert) != 0) list.experts[before] = static_cast<std::int16_t>(expert);
@@ -153,12 +158,12 @@ struct ExpertPlan : ExpertCall {
         from_top < scratch.replaceable.size ? scratch.replaceable_by_load[from_top] : -1;
     if (rival < 0 || scratch.load[expert] <= scratch.load[rival]) {
       scratch.read_from[expert] = static_cast<std::int16_t>(layer.slots + rank % staging_slots);
-      scratch.round[expert] = static_cast<std::int16_t>(rank / staging_slots);
+      scratch.round[expert] = static_cast<std::int16_t>(1 + rank / staging_slots);
       return;
     }
     scratch.read_from[expert] = scratch.cached_in[rival];
     scratch.round[expert] =
-        static_cast<std::int16_t>(scratch.rows[rival] == 0 ? 0 : round_count - 1);
+        static_cast<std::int16_t>(scratch.rows[rival] == 0 ? 1 : fetching_rounds);
     layer.records()[expert].slot = scratch.cached_in[rival];
     layer.records()[rival].slot = -1;
   }
@@ -174,10 +179,6 @@ struct ExpertPlan : ExpertCall {
       before.first_fetch += scratch.cached_in[expert] < 0 ? 1 : 0;
     }
     return before;
-  }
-
-  KINGPOST_INLINE void write_round(const Scratch& scratch, int round) const {
-    rounds[round] = count_before(scratch, round, 0);
   }
 
   KINGPOST_INLINE void write_expert(const Scratch& scratch, int picked) const {

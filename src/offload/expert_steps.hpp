@@ -2,7 +2,10 @@
 //
 // The work is a series of stages: each round's first matrices, and then its second. A step fetches
 // one stage while it multiplies the one before. They use different parts of a slot, so the link
-// stays busy, and only the ends of kernels order anything.
+// stays busy, and only the ends of kernels order anything. Steps 0 and 1 also multiply round 0.
+//
+// A step admits the next as it starts its last chunks, so that the next one's reads queue behind
+// them. Before a step waits for the one before it, it reads only the plan and the host's weights.
 #pragma once
 
 #include <cmath>
@@ -12,8 +15,27 @@
 
 namespace kingpost::detail::offload {
 
-/// A warp has so much in flight.
-inline constexpr std::uint32_t fetch_chunk_bytes = 4096;
+/// For a whole warp, and at most `left` bytes. All loads come before `meanwhile` and the first
+/// store, so that they cross the link together.
+template <class Meanwhile>
+KINGPOST_INLINE void copy_chunk(std::byte* to, const std::byte* from, std::uint32_t left,
+                                Meanwhile meanwhile) {
+  constexpr std::uint32_t stride = block_lanes * sizeof(Quad);
+  constexpr std::uint32_t count = chunk_bytes / stride;
+  each_lane([&](int lane) {
+    const std::uint32_t own = lane * sizeof(Quad);
+    Quad values[count] = {};
+    KINGPOST_UNROLL
+    for (std::uint32_t i = 0; i < count; ++i) {
+      if (own + i * stride < left) values[i] = load_value<Quad>(from + (own + i * stride));
+    }
+    meanwhile();
+    KINGPOST_UNROLL
+    for (std::uint32_t i = 0; i < count; ++i) {
+      if (own + i * stride < left) store_value(to + (own + i * stride), values[i]);
+    }
+  });
+}
 
 struct ExpertStageCall : ExpertCall {
   /// The one that the first `fetching_blocks` fetch.
@@ -29,80 +51,82 @@ struct ExpertStage : ExpertStageCall {
 
   template <class Team>
   KINGPOST_INLINE void run(const Team& team, Scratch& scratch) const {
+    // The later steps start once step 0 has seen the plan end, and must not read stale lines of it.
+    stage == 0 ? await_previous_kernel() : fence_locally();
     if (team.index() < fetching_blocks) {
       on_warps(team, step_warps, [&](int warp) { fetch(team.index() * step_warps + warp); });
     } else {
       multiply(team, scratch);
     }
+    // So this step's end stands for that of all before it.
+    if (team.index() == 0) await_previous_kernel();
   }
 
  private:
   KINGPOST_INLINE void fetch(int warp) const {
     const int which = stage % 2;
-    const int first = rounds[stage / 2].first_fetch;
-    const std::size_t chunks = (layer.matrix_bytes[which] - 1) / fetch_chunk_bytes + 1;
-    const std::size_t jobs = chunks * (rounds[stage / 2 + 1].first_fetch - first);
-    const int warps = fetching_blocks * step_warps;
+    const Round* const round = rounds + 1 + stage / 2;
+    const std::uint32_t chunks = layer.chunks(which);
+    const std::uint32_t jobs = chunks * (round[1].first_fetch - round[0].first_fetch);
+    const std::uint32_t warps = fetching_blocks * step_warps;
     KINGPOST_NO_UNROLL
-    for (std::size_t job = warp; job < jobs; job += warps) {
-      const Fetch wanted = fetches[first + job / chunks];
+    for (std::uint32_t job = warp; job < jobs; job += warps) {
+      const Fetch wanted = fetches[round[0].first_fetch + job / chunks];
       const ExpertMatrix& matrix = layer.records()[wanted.expert].matrices[which];
-      const std::size_t start = job % chunks * fetch_chunk_bytes;
+      const std::uint32_t start = job % chunks * chunk_bytes;
       if (start >= matrix.bytes) continue;
       copy_chunk(wanted.slot + which * layer.matrix_bytes[0] + start, matrix.host + start,
-                 static_cast<std::uint32_t>(matrix.bytes - start));
+                 matrix.bytes - start, [&] {
+                   // Until the step before has ended, it may read an earlier round's matrix there.
+                   if (stage >= 2) await_previous_kernel();
+                   if (job + warps >= jobs) admit_next_kernel();
+                 });
     }
-  }
-
-  /// All loads come before the first store, so that they cross the link together.
-  KINGPOST_INLINE static void copy_chunk(std::byte* to, const std::byte* from, std::uint32_t left) {
-    constexpr std::uint32_t stride = block_lanes * sizeof(Quad);
-    constexpr std::uint32_t count = fetch_chunk_bytes / stride;
-    each_lane([&](int lane) {
-      const std::uint32_t own = lane * sizeof(Quad);
-      Quad values[count] = {};
-      KINGPOST_UNROLL
-      for (std::uint32_t i = 0; i < count; ++i) {
-        if (own + i * stride < left) values[i] = load_value<Quad>(from + (own + i * stride));
-      }
-      KINGPOST_UNROLL
-      for (std::uint32_t i = 0; i < count; ++i) {
-        if (own + i * stride < left) store_value(to + (own + i * stride), values[i]);
-      }
-    });
   }
 
   template <class Team>
   KINGPOST_INLINE void multiply(const Team& team, Scratch& scratch) const {
-    const int round = (stage - 1) / 2;
-    const bool is_down = stage % 2 == 0;
-    const Layout& layout = layer.layouts[is_down ? 1 : 0];
-    const int first = rounds[round].first_tile;
-    const std::size_t groups = (layout.strips() - 1) / Product::strips + 1;
-    const std::size_t jobs = groups * (rounds[round + 1].first_tile - first);
+    std::size_t job = team.index() - fetching_blocks;
+    // What the last step fetched, and then what was in the cache.
     KINGPOST_NO_UNROLL
-    for (std::size_t job = team.index() - fetching_blocks; job < jobs;
-         job += team.count() - fetching_blocks) {
-      const Tile tile = tiles[first + job / groups];
-      const Operands operands = operands_of(tile, is_down);
-      const auto row_of_token = [&](int token) {
-        const int row = tile.first_row + token;
-        return is_down ? row : pick_of_row[row] / buffers.picks;
-      };
-      const auto store = [&](int token, int row, float sum, float next) {
-        const std::size_t sorted = tile.first_row + token;
-        if (is_down) {
-          const std::size_t pick = pick_of_row[sorted];
-          store_sums<Format>(results + pick * layout.rows, layout.rows, row, sum, next);
-        } else {
-          activations[(sorted * layout.rows + row) / 2] =
-              static_cast<std::uint16_t>(round_pair<Format>(activate(sum, next), 0));
-        }
-      };
-      Product(operands, tile.rows)
-          .run(team, scratch, static_cast<int>(job % groups) * Product::strips, row_of_token,
-               store);
+    for (int list = stage == 0 ? 1 : 0; list < (stage < 2 ? 2 : 1); ++list) {
+      const int round = list == 0 ? (stage + 1) / 2 : 0;
+      if (round > fetching_rounds) continue;
+      const bool is_down = (stage + list) % 2 == 0;
+      const int first = rounds[round].first_tile;
+      const std::size_t groups = (layer.layouts[is_down ? 1 : 0].strips() - 1) / Product::strips + 1;
+      const std::size_t jobs = groups * (rounds[round + 1].first_tile - first);
+      KINGPOST_NO_UNROLL
+      for (; job < jobs; job += team.count() - fetching_blocks) {
+        multiply_strips(team, scratch, tiles[first + job / groups], is_down,
+                        static_cast<int>(job % groups) * Product::strips);
+      }
+      job -= jobs;
     }
+  }
+
+  template <class Team>
+  KINGPOST_INLINE void multiply_strips(const Team& team, Scratch& scratch, Tile tile, bool is_down,
+                                       int first_strip) const {
+    const Operands operands = operands_of(tile, is_down);
+    const int rows = operands.layout.rows;
+    const auto row_of_token = [&](int token) {
+      const int row = tile.first_row + token;
+      return is_down ? row : pick_of_row[row] / buffers.picks;
+    };
+    const auto store = [&](int token, int row, float sum, float next) {
+      const std::size_t sorted = tile.first_row + token;
+      if (is_down) {
+        const std::size_t pick = pick_of_row[sorted];
+        store_sums<Format>(results + pick * rows, rows, row, sum, next);
+      } else {
+        activations[(sorted * rows + row) / 2] =
+            static_cast<std::uint16_t>(round_pair<Format>(activate(sum, next), 0));
+      }
+    };
+    await_previous_kernel();
+    admit_next_kernel();
+    Product(operands, tile.rows).run(team, scratch, first_strip, row_of_token, store);
   }
 
   [[nodiscard]] KINGPOST_INLINE Operands operands_of(const Tile& tile, bool is_down) const {
@@ -141,9 +165,12 @@ struct ExpertSum : ExpertCall {
   template <class Team>
   KINGPOST_INLINE void run(const Team& team, Scratch& /*scratch*/) const {
     constexpr int threads = step_warps * block_lanes;
+    await_previous_kernel();
+    admit_next_kernel();
     // The steps that used the cache have ended.
-    if (team.index() == 0 && team.thread() == 0 && *holds_cache) {
-      store_release(&layer.header->is_held, 0);
+    if (team.index() == 0 && team.thread() == team.threads() - 1 && *holds_cache) {
+      fence_locally();
+      store_relaxed(&layer.header->is_held, 0);
     }
     const int hidden = layer.layouts[1].rows;
     const int blocks = (hidden - 1) / threads + 1;
@@ -151,12 +178,9 @@ struct ExpertSum : ExpertCall {
     const int first = team.index() % blocks * threads;
     on_threads(team, smaller(hidden - first, threads), [&](int i) {
       float sum = 0;
-      for (std::size_t pick = token * buffers.picks; pick < (token + 1) * buffers.picks; ++pick) {
-        const std::int64_t expert = buffers.ids[pick];
-        if (expert == -1) continue;
-        const bool exists = expert >= 0 && expert < layer.experts;
-        sum +=
-            weight_of(pick) * Format::widen(exists ? results[pick * hidden + first + i] : 0xffff);
+      KINGPOST_NO_UNROLL
+      for (int done = 0; done < buffers.picks; done += batch) {
+        sum = add_batch(sum, token * buffers.picks + done, buffers.picks - done, first + i);
       }
       buffers.out[token * hidden + first + i] =
           static_cast<std::uint16_t>(round_pair<Format>(sum, 0));
@@ -164,6 +188,30 @@ struct ExpertSum : ExpertCall {
   }
 
  private:
+  static constexpr int batch = 8;
+
+  /// The loads of a batch of picks are in flight together.
+  [[nodiscard]] KINGPOST_INLINE float add_batch(float sum, std::size_t first_pick, int left,
+                                                int column) const {
+    std::int64_t experts[batch];
+    float weights[batch];
+    std::uint16_t values[batch];
+    KINGPOST_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      const std::size_t pick = first_pick + smaller(i, left - 1);
+      experts[i] = buffers.ids[pick];
+      weights[i] = weight_of(pick);
+      values[i] = results[pick * layer.layouts[1].rows + column];
+    }
+    KINGPOST_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      if (i >= left || experts[i] == -1) continue;
+      const bool exists = experts[i] >= 0 && experts[i] < layer.experts;
+      sum += weights[i] * Format::widen(exists ? values[i] : 0xffff);
+    }
+    return sum;
+  }
+
   [[nodiscard]] KINGPOST_INLINE float weight_of(std::size_t pick) const {
     return buffers.weights_are_floats
                ? load_value<float>(buffers.weights + pick * sizeof(float))

@@ -63,9 +63,9 @@ class ExpertSpace {
         std::clamp<std::size_t>(layer.staging_bytes / layer.slot_bytes(), 1, picked);
     most_tiles = picked + (std::max(picks, picked) - picked) / call.tile_rows;
     call.staging_slots = layer.fits_cache() ? 0 : static_cast<int>(staged);
-    call.round_count = layer.fits_cache() ? 1 : static_cast<int>(divide_up(picked, staged));
+    call.fetching_rounds = layer.fits_cache() ? 0 : static_cast<int>(divide_up(picked, staged));
     take(call.holds_cache, 1);
-    take(call.rounds, call.round_count + 1);
+    take(call.rounds, call.fetching_rounds + 2);
     take(call.tiles, most_tiles);
     take(call.fetches, picked);
     take(call.pick_of_row, picks);
@@ -136,16 +136,14 @@ void run_experts(const ExpertLayer& layer, const ExpertBuffers& buffers, std::by
   const DataType type = layer.layouts[0].type;
   const bool is_wide = space.call.tile_rows > 8;
   const int fetching_blocks =
-      static_cast<int>(Tuning().host_bytes_in_flight / (step_warps * fetch_chunk_bytes));
-  const int stages = 2 * space.call.round_count;
+      static_cast<int>(Tuning().host_bytes_in_flight / (step_warps * chunk_bytes));
+  const int stages = 2 * space.call.fetching_rounds;
+  const std::size_t groups = divide_up(
+      std::max(layer.layouts[0].strips(), layer.layouts[1].strips()), is_wide ? step_warps : 1);
+  const std::size_t multiplying = std::min(space.most_tiles * groups, most_product_blocks);
   run(ExpertPlan{space.call}, 1, false, site);
-  for (int stage = 0; stage <= stages; ++stage) {
-    const ExpertStageCall call = {space.call, stage,
-                                  stage == stages || layer.fits_cache() ? 0 : fetching_blocks};
-    const std::size_t groups =
-        divide_up(layer.layouts[(stage + 1) % 2].strips(), is_wide ? step_warps : 1);
-    const std::size_t multiplying =
-        stage == 0 ? 0 : std::min(space.most_tiles * groups, most_product_blocks);
+  for (int stage = 0; stage <= std::max(stages, 1); ++stage) {
+    const ExpertStageCall call = {space.call, stage, stage < stages ? fetching_blocks : 0};
     run(is_wide ? step_for<WideStage>(type, call) : step_for<NarrowStage>(type, call),
         call.fetching_blocks + multiplying, true, site);
   }

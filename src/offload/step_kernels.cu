@@ -12,8 +12,6 @@ __global__ __launch_bounds__(
     step_warps* block_lanes,
     Arguments::resident_blocks) void offload_step_kernel(const __grid_constant__ Arguments step) {
   __shared__ typename Arguments::Scratch scratch;
-  await_previous_kernel();
-  admit_next_kernel();
   if constexpr (has_tensor_cores) step.run(BlockTeam(), scratch);
 }
 

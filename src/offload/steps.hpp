@@ -2,6 +2,7 @@
 //
 // A step is its arguments, with a Scratch, which is a block's shared memory, and a `run` for every
 // thread of every block. On the CPU a block is one thread, and the blocks run one after another.
+// A step that may start early waits for the previous kernel itself.
 #pragma once
 
 #include <variant>

@@ -89,6 +89,8 @@ KINGPOST_INLINE void store_pair_if(bool wanted, WordPair* shared, WordPair pair)
 
 /// Orders this thread's earlier accesses before its later ones, for every observer.
 KINGPOST_INLINE void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+/// The same for this device's threads.
+KINGPOST_INLINE void fence_locally() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Relaxed read-modify-writes of local words. They return the old value.
 KINGPOST_INLINE std::uint64_t fetch_or(std::uint64_t* local, std::uint64_t bits) {
@@ -308,6 +310,7 @@ inline void store_pair_if(bool wanted, WordPair* shared, WordPair pair) {
 }
 
 inline void fence() {}
+inline void fence_locally() {}
 
 inline std::uint64_t fetch_or(std::uint64_t* local, std::uint64_t bits) {
   return __atomic_fetch_or(local, bits, __ATOMIC_ACQ_REL);
