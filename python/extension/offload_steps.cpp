@@ -82,6 +82,16 @@ void bind_experts(nb::module_& module) {
              [](const std::vector<ExpertMatrix>& matrices, int slots, Address out) {
                write_directory(matrices, slots, at(out));
              });
+  module.attr("OFFLOAD_GUESS_BYTES") = sizeof(Guess);
+  nb::class_<Ahead>(module, "OffloadAhead")
+      .def("__init__", [](Ahead* self, Address guess, Address chunks, std::uint32_t bytes) {
+        new (self) Ahead{at<Guess>(guess), at(chunks), bytes / chunk_bytes};
+      });
+  nb::class_<Router>(module, "OffloadRouter")
+      .def("__init__",
+           [](Router* self, bool has_floats, Address weight, Address bias, Address correction) {
+             new (self) Router{has_floats, at(weight), at(bias), at<float>(correction)};
+           });
   nb::class_<ExpertLayer>(module, "OffloadExperts")
       .def("__init__",
            [](ExpertLayer* self, const Layout& first, const Layout& second, int experts,
@@ -99,9 +109,23 @@ void bind_experts(nb::module_& module) {
                                     limit};
            })
       .def("workspace_bytes", &workspace_bytes)
+      .def(
+          "guess",
+          [](const ExpertLayer& self, const Router& router, Address x, int picks,
+             const Ahead& ahead, int gpu, Address stream) {
+            guess_experts({self, router, at<std::uint16_t>(x), picks, ahead.guess},
+                          site_of(gpu, stream));
+          },
+          Unlocked())
+      .def(
+          "read_ahead",
+          [](const ExpertLayer& self, const Ahead& ahead, int gpu, Address stream) {
+            read_experts_ahead(self, ahead, site_of(gpu, stream));
+          },
+          Unlocked())
       .def("run", [](const ExpertLayer& self, int tokens, int picks, Address x, Address ids,
                      Address weights, bool weights_are_floats, Address out, Address workspace,
-                     int gpu, Address stream) {
+                     const Ahead& ahead, Address arrived, int gpu, Address stream) {
         const Site site = site_of(gpu, stream);
         const ExpertBuffers buffers = {
             tokens,
@@ -112,7 +136,9 @@ void bind_experts(nb::module_& module) {
             weights_are_floats,
             at<std::uint16_t>(out),
             gpu < 0 ? detail::InputAlarm() : input_alarm(gpu, site.stream)};
-        without_gil([&] { run_experts(self, buffers, at(workspace), site); });
+        without_gil([&] {
+          run_experts(self, buffers, at(workspace), ahead, at<CUevent_st>(arrived), site);
+        });
       });
 }
 

@@ -557,6 +557,16 @@ def offload_write_directory(
     matrices: Sequence[OffloadExpertMatrix], slots: int, out: int
 ) -> None: ...
 
+OFFLOAD_GUESS_BYTES: int
+
+@final
+class OffloadAhead:
+    def __init__(self, guess: int, chunks: int, nbytes: int) -> None: ...
+
+@final
+class OffloadRouter:
+    def __init__(self, has_floats: bool, weight: int, bias: int, correction: int) -> None: ...
+
 @final
 class OffloadExperts:
     def __init__(
@@ -574,6 +584,10 @@ class OffloadExperts:
         limit: float,
     ) -> None: ...
     def workspace_bytes(self, tokens: int, picks: int) -> int: ...
+    def guess(
+        self, router: OffloadRouter, x: int, picks: int, ahead: OffloadAhead, gpu: int, stream: int
+    ) -> None: ...
+    def read_ahead(self, ahead: OffloadAhead, gpu: int, stream: int) -> None: ...
     def run(
         self,
         tokens: int,
@@ -584,6 +598,8 @@ class OffloadExperts:
         weights_are_floats: bool,
         out: int,
         workspace: int,
+        ahead: OffloadAhead,
+        arrived: int,
         gpu: int,
         stream: int,
     ) -> None: ...

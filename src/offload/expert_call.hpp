@@ -45,6 +45,8 @@ struct CacheHeader {
   std::uint64_t picks;
   std::uint64_t hits;
   std::uint64_t fetched_bytes;
+  /// Those of them that had been read ahead.
+  std::uint64_t early_bytes;
 };
 
 enum class Gating : std::uint8_t { silu, gelu_tanh, clamped_swiglu };
@@ -90,6 +92,35 @@ struct ExpertBuffers {
   InputAlarm alarm;
 };
 
+/// The experts that are read ahead of one call. It lies in the device's memory, and starts as
+/// zeros.
+struct Guess {
+  /// In the ticket, it puts every later one past the last chunk.
+  static constexpr std::uint64_t stopped = 1U << 31;
+
+  /// The next chunk to read ahead.
+  std::uint64_t ticket;
+  /// The ticket as the plan found it. The chunks before it arrive before the first step starts.
+  std::uint32_t claimed;
+  std::uint32_t count;
+  /// The likeliest first.
+  std::int16_t experts[expert_limit];
+  /// By expert: its place in that list, from 1, or 0.
+  std::int16_t place[expert_limit];
+};
+
+/// A buffer for the chunks of a guess: each expert's first matrix and then its second.
+struct Ahead {
+  /// Null if nothing is read ahead.
+  Guess* guess;
+  std::byte* chunks;
+  std::uint32_t capacity;
+
+  [[nodiscard]] KINGPOST_ANYWHERE std::byte* chunk(std::size_t index) const {
+    return chunks + index * chunk_bytes;
+  }
+};
+
 /// Some of the rows that picked one expert.
 struct Tile {
   const std::byte* slot;
@@ -112,6 +143,7 @@ struct Round {
 struct ExpertCall {
   ExpertLayer layer;
   ExpertBuffers buffers;
+  Ahead ahead;
   /// What is left of the loads after this call's tokens.
   float decay;
   int tile_rows;

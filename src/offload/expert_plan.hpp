@@ -48,6 +48,7 @@ struct ExpertPlan : ExpertCall {
     if (team.thread() == 0) scratch.bad_pick = 0;
     team.sync();
     if (team.thread() == team.threads() - 1) take_cache(scratch);
+    if (team.thread() == team.threads() / 2 && ahead.guess != nullptr) stop_reading_ahead();
     each_pick(team, scratch, [&](int /*pick*/, int expert) { add(&scratch.rows[expert], 1); });
     team.sync();
     on_threads(team, layer.experts, [&](int expert) { update_load(scratch, expert); });
@@ -78,6 +79,11 @@ struct ExpertPlan : ExpertCall {
     if (holds) fence_locally();
     *holds_cache = holds;
     scratch.has_cache = layer.fits_cache() || holds;
+  }
+
+  KINGPOST_INLINE void stop_reading_ahead() const {
+    const std::uint64_t ticket = fetch_or(&ahead.guess->ticket, Guess::stopped);
+    ahead.guess->claimed = smaller(static_cast<std::uint32_t>(ticket), ahead.capacity);
   }
 
   template <class Team, class Visit>

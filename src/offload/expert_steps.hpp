@@ -5,7 +5,8 @@
 // stays busy, and only the ends of kernels order anything. Steps 0 and 1 also multiply round 0.
 //
 // A step admits the next as it starts its last chunks, so that the next one's reads queue behind
-// them. Before a step waits for the one before it, it reads only the plan and the host's weights.
+// them. Before a step waits for the one before it, it reads only the plan and weights that no
+// step writes.
 #pragma once
 
 #include <cmath>
@@ -53,35 +54,58 @@ struct ExpertStage : ExpertStageCall {
   KINGPOST_INLINE void run(const Team& team, Scratch& scratch) const {
     // The later steps start once step 0 has seen the plan end, and must not read stale lines of it.
     stage == 0 ? await_previous_kernel() : fence_locally();
-    if (team.index() < fetching_blocks) {
-      on_warps(team, step_warps, [&](int warp) { fetch(team.index() * step_warps + warp); });
-    } else {
-      multiply(team, scratch);
+    // The blocks that multiply also move what was read ahead, so that the link need not wait.
+    const bool uses_link = team.index() < fetching_blocks;
+    if (uses_link || (fetching_blocks != 0 && ahead.guess != nullptr)) {
+      const int block = team.index() - (uses_link ? 0 : fetching_blocks);
+      const int blocks = uses_link ? fetching_blocks : team.count() - fetching_blocks;
+      on_warps(team, step_warps, [&](int warp) {
+        fetch(block * step_warps + warp, blocks * step_warps, !uses_link);
+      });
     }
+    if (!uses_link) multiply(team, scratch);
     // So this step's end stands for that of all before it.
     if (team.index() == 0) await_previous_kernel();
   }
 
  private:
-  KINGPOST_INLINE void fetch(int warp) const {
+  /// Brings the chunks that were read ahead to their slots, or the others.
+  KINGPOST_INLINE void fetch(std::uint32_t warp, std::uint32_t warps, bool early) const {
     const int which = stage % 2;
     const Round* const round = rounds + 1 + stage / 2;
     const std::uint32_t chunks = layer.chunks(which);
     const std::uint32_t jobs = chunks * (round[1].first_fetch - round[0].first_fetch);
-    const std::uint32_t warps = fetching_blocks * step_warps;
     KINGPOST_NO_UNROLL
     for (std::uint32_t job = warp; job < jobs; job += warps) {
       const Fetch wanted = fetches[round[0].first_fetch + job / chunks];
       const ExpertMatrix& matrix = layer.records()[wanted.expert].matrices[which];
       const std::uint32_t start = job % chunks * chunk_bytes;
-      if (start >= matrix.bytes) continue;
-      copy_chunk(wanted.slot + which * layer.matrix_bytes[0] + start, matrix.host + start,
-                 matrix.bytes - start, [&] {
+      const Arrived arrived = arrived_of(wanted.expert, which);
+      if (start >= matrix.bytes || (start < arrived.bytes) != early) continue;
+      if (early && start == 0 && lane() == 0) {
+        fetch_add(&layer.header->early_bytes, smaller<std::size_t>(arrived.bytes, matrix.bytes));
+      }
+      copy_chunk(wanted.slot + which * layer.matrix_bytes[0] + start,
+                 (early ? arrived.start : matrix.host) + start, matrix.bytes - start, [&] {
                    // Until the step before has ended, it may read an earlier round's matrix there.
                    if (stage >= 2) await_previous_kernel();
                    if (job + warps >= jobs) admit_next_kernel();
                  });
     }
+  }
+
+  /// So much from a matrix's start was read ahead. It may go past the matrix's end.
+  struct Arrived {
+    const std::byte* start;
+    std::size_t bytes;
+  };
+
+  [[nodiscard]] KINGPOST_INLINE Arrived arrived_of(int expert, int which) const {
+    if (ahead.guess == nullptr || ahead.guess->place[expert] == 0) return {};
+    const std::size_t before = ahead.guess->place[expert] - 1;
+    const std::size_t first = (before + which) * layer.chunks(0) + before * layer.chunks(1);
+    if (first >= ahead.guess->claimed) return {};
+    return {ahead.chunk(first), (ahead.guess->claimed - first) * chunk_bytes};
   }
 
   template <class Team>
@@ -94,7 +118,8 @@ struct ExpertStage : ExpertStageCall {
       if (round > fetching_rounds) continue;
       const bool is_down = (stage + list) % 2 == 0;
       const int first = rounds[round].first_tile;
-      const std::size_t groups = (layer.layouts[is_down ? 1 : 0].strips() - 1) / Product::strips + 1;
+      const std::size_t groups =
+          (layer.layouts[is_down ? 1 : 0].strips() - 1) / Product::strips + 1;
       const std::size_t jobs = groups * (rounds[round + 1].first_tile - first);
       KINGPOST_NO_UNROLL
       for (; job < jobs; job += team.count() - fetching_blocks) {

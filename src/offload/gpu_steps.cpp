@@ -8,6 +8,13 @@ void run_on_gpu(const Step& step, int blocks, bool overlaps, Site site) {
   const Gpu gpu = Gpu::open(site.gpu);
   const OnGpu guard(gpu);
   const void* const kernel = step_kernel(step.index());
+  if (std::holds_alternative<ExpertReadAhead>(step)) {
+    // An SM cannot change this while a block runs, and the kernels beside this one need it all.
+    check(cudaFuncSetAttribute(
+              kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+              std::getenv("KC") ? std::atoi(std::getenv("KC")) : cudaSharedmemCarveoutMaxShared),
+          "give a kernel shared memory");
+  }
   void* arguments =
       const_cast<void*>(std::visit([](const auto& each) -> const void* { return &each; }, step));
   start_kernel(
@@ -19,6 +26,11 @@ void run_on_gpu(const Step& step, int blocks, bool overlaps, Site site) {
 void copy_on_gpu(std::byte* to, const std::byte* from, std::size_t bytes, Site site) {
   const OnGpu guard(Gpu::open(site.gpu));
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, site.stream), "fetch weights");
+}
+
+void wait_on_gpu(CUevent_st* event, Site site) {
+  const OnGpu guard(Gpu::open(site.gpu));
+  check(cudaStreamWaitEvent(site.stream, event), "wait for the experts that were read ahead");
 }
 
 }  // namespace kingpost::detail::offload

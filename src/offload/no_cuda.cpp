@@ -14,4 +14,6 @@ void copy_on_gpu(std::byte* /*to*/, const std::byte* /*from*/, std::size_t /*byt
   refuse_gpu(site.gpu);
 }
 
+void wait_on_gpu(CUevent_st* /*event*/, Site site) { refuse_gpu(site.gpu); }
+
 }  // namespace kingpost::detail::offload

@@ -1,5 +1,6 @@
 #pragma once
 
+struct CUevent_st;   // NOLINT(readability-identifier-naming): what cudaEvent_t points to.
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
 
 namespace kingpost::detail::offload {

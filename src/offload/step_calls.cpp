@@ -20,6 +20,8 @@ namespace {
 constexpr float half_life_tokens = 64;
 /// A round's share of the picks is not known here, so a grid of at most so many takes turns at it.
 constexpr std::size_t most_product_blocks = 2048;
+/// They fill the link. More would hold up the other kernels' reads.
+constexpr std::size_t read_ahead_blocks = 8;
 
 void run(const Step& step, std::size_t blocks, bool overlaps, Site site) {
   if (blocks == 0) return;
@@ -130,9 +132,10 @@ std::size_t workspace_bytes(const ExpertLayer& layer, int tokens, int picks) {
 }
 
 void run_experts(const ExpertLayer& layer, const ExpertBuffers& buffers, std::byte* workspace,
-                 Site site) {
+                 const Ahead& ahead, CUevent_st* arrived, Site site) {
   if (buffers.tokens == 0) return;
-  const ExpertSpace space(layer, buffers, workspace);
+  ExpertSpace space(layer, buffers, workspace);
+  space.call.ahead = ahead;
   const DataType type = layer.layouts[0].type;
   const bool is_wide = space.call.tile_rows > 8;
   const int fetching_blocks =
@@ -142,14 +145,24 @@ void run_experts(const ExpertLayer& layer, const ExpertBuffers& buffers, std::by
       std::max(layer.layouts[0].strips(), layer.layouts[1].strips()), is_wide ? step_warps : 1);
   const std::size_t multiplying = std::min(space.most_tiles * groups, most_product_blocks);
   run(ExpertPlan{space.call}, 1, false, site);
+  if (arrived != nullptr) wait_on_gpu(arrived, site);
   for (int stage = 0; stage <= std::max(stages, 1); ++stage) {
     const ExpertStageCall call = {space.call, stage, stage < stages ? fetching_blocks : 0};
     run(is_wide ? step_for<WideStage>(type, call) : step_for<NarrowStage>(type, call),
-        call.fetching_blocks + multiplying, true, site);
+        call.fetching_blocks + multiplying, stage > 0 || arrived == nullptr, site);
   }
   run(step_for<ExpertSum>(type, space.call),
       buffers.tokens * divide_up(layer.layouts[1].rows, std::size_t{step_warps} * block_lanes),
       true, site);
+}
+
+void guess_experts(const GuessCall& call, Site site) {
+  run(step_for<ExpertGuess>(call.layer.layouts[0].type, call), 1, false, site);
+}
+
+void read_experts_ahead(const ExpertLayer& layer, const Ahead& ahead, Site site) {
+  run(ExpertReadAhead{layer, ahead},
+      std::getenv("KA") ? std::atoi(std::getenv("KA")) : read_ahead_blocks, false, site);
 }
 
 }  // namespace kingpost::detail::offload

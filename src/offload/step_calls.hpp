@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "offload/expert_call.hpp"
+#include "offload/expert_guess.hpp"
 #include "offload/site.hpp"
 
 namespace kingpost::detail::offload {
@@ -23,7 +23,12 @@ std::size_t directory_bytes(std::size_t experts);
 void write_directory(std::span<const ExpertMatrix> matrices, int slots, std::byte* out);
 
 std::size_t workspace_bytes(const ExpertLayer& layer, int tokens, int picks);
+/// With a guess in `ahead`, the event `arrived` follows its `read_experts_ahead` on a GPU.
 void run_experts(const ExpertLayer& layer, const ExpertBuffers& buffers, std::byte* workspace,
-                 Site site);
+                 const Ahead& ahead, CUevent_st* arrived, Site site);
+
+/// These two go to one stream, which may be another than that of the layer's call.
+void guess_experts(const GuessCall& call, Site site);
+void read_experts_ahead(const ExpertLayer& layer, const Ahead& ahead, Site site);
 
 }  // namespace kingpost::detail::offload

@@ -37,7 +37,7 @@ def rehearse(kind, shape, workload, device, folder):
     [
         (_cases.Case, DENSE, _cases.Workload(4, steps=2, repeats=1), 3),
         (_cases.Mixture, MIXTURE, _cases.Workload(24, repeats=1), 6),
-        (_cases.QuantisedMixture, MIXTURE, _cases.Workload(12, steps=2, repeats=1), 6),
+        (_cases.QuantisedMixture, MIXTURE, _cases.Workload(12, steps=2, repeats=1), 10),
     ],
     ids=["model", "mixture", "quantised"],
 )
@@ -46,6 +46,7 @@ def test_all_contenders_give_the_same_logits(kind, shape, workload, rows, device
     assert len(results) == rows
     assert all(each.error < 0.04 for each in results)
     assert results[0].link_share != 0
+    assert all(each.error == 0 for each in results if "guesses" in each.contender)
     assert len(capsys.readouterr().out.splitlines()) == rows + 3
 
 

@@ -139,7 +139,7 @@ def test_the_cache_follows_the_load(device):
         before = layer.statistics()
         for step in range(steps):
             layer(*batch(layer, tokens, 2, seed=before.picks + step, odds=odds))
-        picks, hits, fetched = (a - b for a, b in zip(layer.statistics(), before, strict=True))
+        picks, hits, fetched, _ = (a - b for a, b in zip(layer.statistics(), before, strict=True))
         assert picks == 2 * steps * tokens
         assert tokens > 1 or fetched == (picks - hits) * layer._store.slot_bytes
         return hits / picks
@@ -160,7 +160,7 @@ def test_a_prompt_that_picks_every_expert_leaves_its_favourites(device, monkeypa
     layer(x, ids, weights)
     before = layer.statistics()
     layer(x[-2:], ids[-2:], weights[-2:])
-    assert layer.statistics() == (before.picks + 2, before.hits + 2, before.fetched_bytes)
+    assert layer.statistics() == (before.picks + 2, before.hits + 2, *before[2:])
 
 
 @pytest.mark.parametrize("device", DEVICES)

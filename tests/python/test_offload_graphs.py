@@ -95,6 +95,19 @@ def test_the_budget_changes_no_bit(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", MIXTURES)
+def test_experts_are_read_ahead_and_no_bit_changes(family, device):
+    model = offload(make(family, num_hidden_layers=3), device, graphs=True)
+    last = model.model.layers[-1].mlp.experts.experts
+    last.reads_ahead = False
+    expected = generate(model)[0]
+    assert last.statistics().early_bytes == 0
+    last.reads_ahead = True
+    assert torch.equal(generate(model)[0], expected)
+    assert last.statistics().early_bytes > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_past_max_tokens_and_with_beams_steps_are_plain(device, replays):
     model = offload(sharp("gpt_oss"), device, graphs=True, max_tokens=14)
     assert_alike(generate(model)[0], generate(model, disable_compile=True)[0])
@@ -126,8 +139,9 @@ def test_weights_and_adapters_may_change_between_calls(device, replays):
 def test_threads_take_turns_and_the_model_is_freed(device):
     model = offload(make("qwen3_moe"), device, graphs=True)
     expected = generate(model, 5)[0]
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda each: generate(each, 5)[0], [model] * 2))
+    other = offload(make("qwen3_moe"), device, graphs=True)
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda each: generate(each, 5)[0], [model, other, model]))
     assert all(torch.equal(each, expected) for each in results)
     watched = weakref.ref(model)
     del model

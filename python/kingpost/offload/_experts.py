@@ -22,6 +22,7 @@ from kingpost.offload._weight import check_operand
 
 _PICK_LIMIT = 2**31 - 1024
 _STAGING_BYTES = 64 << 20
+_NOTHING_AHEAD = _core.OffloadAhead(0, 0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,8 @@ class ExpertStatistics(NamedTuple):
     hits: int
     """The picks that found their expert in the cache."""
     fetched_bytes: int
+    early_bytes: int
+    """Those of the fetched bytes that a right guess had read ahead."""
 
 
 def _gating(activation: str | ClampedSwiglu) -> tuple[_core.OffloadGating, float, float]:
@@ -75,6 +78,8 @@ class Experts:
         self._pack, self._budget = pack, HostBudget() if budget is None else budget
         # Whether a CUDA graph may hold the addresses and sizes.
         self._captured = False
+        self.reads_ahead = True
+        """Whether a model that decodes in graphs guesses this layer's picks."""
         store = ExpertStore(experts, pack=pack)
         self._directory_bytes = aligned(_core.offload_directory_bytes(len(store)))
         self.gpu_bytes = self._directory_bytes + min(gpu_bytes, len(store) * store.slot_bytes)
@@ -129,6 +134,10 @@ class Experts:
         An id of -1 stands for none. One that names no expert raises ValueError: on a GPU later, but
         before this thread can use the result. `weights` are float32 or of the experts' type.
         """
+        return self._run(*self._checked(x, ids, weights))
+
+    def _checked(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As the kernels take them."""
         if isinstance(ids, Tensor) and ids.dtype == torch.int32:
             ids = ids.long()
         are_floats = isinstance(weights, Tensor) and weights.dtype == torch.float32
@@ -144,16 +153,26 @@ class Experts:
             raise ValueError(
                 f"weights has the shape {list(weights.shape)}, but ids has {list(ids.shape)}"
             )
-        tokens, picks = ids.shape
-        workspace = x.new_empty(self.workspace_bytes(tokens, picks), dtype=torch.uint8)
         if self.device.type == "cpu":
             for token, pick in ((ids < -1) | (ids >= len(self))).nonzero()[:1].tolist():
                 raise ValueError(
                     f"token {token} picks expert {int(ids[token, pick])}, but there are only "
                     f"experts 0 to {len(self) - 1}, and -1 for none"
                 )
+        return x.contiguous(), ids.contiguous(), weights.contiguous()
+
+    def _run(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        ahead: _core.OffloadAhead = _NOTHING_AHEAD,
+        arrived: int = 0,
+    ) -> Tensor:
+        """`arrived` is the CUDA event that follows the reading ahead."""
+        tokens, picks = ids.shape
+        workspace = x.new_empty(self.workspace_bytes(tokens, picks), dtype=torch.uint8)
         self._captured |= is_capturing(self.device)
-        x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
         out = x.new_empty(x.shape)
         self._native.run(
             tokens,
@@ -161,9 +180,11 @@ class Experts:
             x.data_ptr(),
             ids.data_ptr(),
             weights.data_ptr(),
-            are_floats,
+            weights.dtype == torch.float32,
             out.data_ptr(),
             workspace.data_ptr(),
+            ahead,
+            arrived,
             *site_of(self.device),
         )
         return out
@@ -174,7 +195,7 @@ class Experts:
 
     def statistics(self) -> ExpertStatistics:
         """Waits for the current stream."""
-        return ExpertStatistics(*self._gpu[:32].view(torch.int64)[1:].tolist())
+        return ExpertStatistics(*self._gpu[:40].view(torch.int64)[1:].tolist())
 
     def expert(self, index: int) -> Expert:
         """Its weights on the CPU, bit for bit. Quantised ones come as the kernels see them."""

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kingpost.bench.offload._cases import Case, Mixture, Workload
-from kingpost.bench.offload._routing import ROUTINGS, Routing
+from kingpost.bench.offload._routing import ROUTERS, SKEWS, Routing
 from kingpost.offload._models._budget import TooSmall
 
 # Of the logits' norm. Kernels differ by some hundredths of it, and unrelated logits by 1.4 times.
@@ -31,6 +30,8 @@ class Result:
     logits: Tensor
     link_share: float | None = None
     """Of the rate of a plain copy: over a step, or for experts while they run."""
+    early_share: float | None = None
+    """Of the missing experts' bytes, those that a right guess had read ahead."""
     error: float = 0.0
     """How far its logits are from Kingpost's."""
 
@@ -59,6 +60,18 @@ def _error(logits: Tensor, expected: Tensor) -> float:
     alike = (logits.argmax(-1) == expected.argmax(-1)).cumprod(0)
     steps = slice(int(alike.sum()) + 1)
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1))[steps].max())
+
+
+def _experts_of(model: Any) -> list[Any]:
+    return [each.mlp.experts.experts for each in model.model.layers]
+
+
+def _fetched_and_early(model: Any) -> Tensor:
+    return torch.tensor([each.statistics()[2:] for each in _experts_of(model)]).sum(0)
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 class Comparison:
@@ -104,7 +117,7 @@ class Comparison:
             pairs = zip(plan.operations, plan.host_units, strict=True)
             read = sum(x.reads * host * x.unit_bytes * x.packing for x, host in pairs)
             return float(read / seconds / self._link)
-        layers = [each.mlp.experts.experts for each in model.model.layers]
+        layers = _experts_of(model)
         tokens = 1 if self._workload.steps else self._workload.prompt_tokens
         x = torch.randn(tokens, layers[0].hidden, dtype=torch.bfloat16, device=self._device)
         weights = x.new_ones(tokens, model.config.num_experts_per_tok)
@@ -116,10 +129,19 @@ class Comparison:
                 for layer, picks in zip(layers, step, strict=True):
                     layer(x, picks, weights)
 
-        before = sum(each.statistics().fetched_bytes for each in layers)
+        before = _fetched_and_early(model)
         seconds = _seconds(run, self._device)
-        fetched = sum(each.statistics().fetched_bytes for each in layers) - before
+        fetched, _ = _fetched_and_early(model) - before
         return float(fetched / seconds / self._link)
+
+    def _early_share(self, model: Any) -> float:
+        """In the steps alone."""
+        counts = [_fetched_and_early(model)]
+        for tokens in 1, 1 + self._workload.steps:
+            self._generate(model, tokens)
+            counts.append(_fetched_and_early(model))
+        fetched, early = (counts[2] - counts[1]) - (counts[1] - counts[0])
+        return float(early / fetched)
 
     def _prepare(self, make: Callable[[], Any]) -> tuple[Any, Routing]:
         if self._device.type == "cuda":
@@ -129,14 +151,15 @@ class Comparison:
         model = make()
         return model, Routing(model, self._device)
 
-    def _measure(self, name: str, model: Any, routing: Routing) -> list[Result]:
+    def _measure(self, name: str, model: Any, routing: Routing, *more: str) -> list[Result]:
+        """On the drawn routings, and on `more`."""
         # Accelerate takes seconds a step, and has no cache to warm.
         is_slow = name == "Accelerate"
         steps = min(self._workload.steps, 3) if is_slow else self._workload.steps
         results = []
-        for kind, skew in ROUTINGS.items() if isinstance(self._case, Mixture) else [("", 0.0)]:
+        for kind in [*SKEWS, *more] if isinstance(self._case, Mixture) else [""]:
             if kind:
-                routing.start(skew)
+                routing.start(kind)
             first = self._generate(
                 model, _CHECKED_STEPS, output_logits=True, return_dict_in_generate=True
             )
@@ -147,29 +170,33 @@ class Comparison:
             times = [self._time(model, steps) for _ in range(runs)]
             seconds = statistics.median(times[-self._workload.repeats :])
             peak = torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0
-            share = self._link_share(model, routing, seconds) if name == "Kingpost" else None
-            results.append(Result(name, kind, seconds * 1e3, peak, logits, share))
+            results.append(Result(name, kind, seconds * 1e3, peak, logits))
+            if name == "Kingpost" and kind != ROUTERS:
+                results[-1].link_share = self._link_share(model, routing, seconds)
+            if name == "Kingpost" and self._options["graphs"]:
+                results[-1].early_share = self._early_share(model)
         return results
 
-    def _measure_kingpost(self) -> tuple[list[list[Result]], Any]:
+    def _measure_kingpost(self) -> tuple[list[Result], Any]:
         """Also returns its plan."""
         model, routing = self._prepare(lambda: self._case.kingpost(self.budget, **self._options))
-        results = [self._measure("Kingpost", model, routing)]
-        if self._options["graphs"]:
-            model.generation_config.disable_compile = True
-            results.append(self._measure("Kingpost without graphs", model, routing))
+        if not self._options["graphs"]:
+            return self._measure("Kingpost", model, routing), model.offload_plan
+        results = self._measure("Kingpost", model, routing, ROUTERS)
+        for each in _experts_of(model):
+            each.reads_ahead = False
+        results += self._measure("Kingpost without guesses", model, routing, ROUTERS)
+        model.generation_config.disable_compile = True
+        results += self._measure("Kingpost without graphs", model, routing)
         return results, model.offload_plan
 
     def _run(self) -> list[Result]:
         """Kingpost's come first. A peer may fill all but the KV cache's room with weights."""
-        (ours, *others), plan = self._measure_kingpost()
+        results, plan = self._measure_kingpost()
         for name, peer in self._case.peers().items():
             make = functools.partial(peer, plan, self.peers_bytes)
-            others.append(self._measure(name, *self._prepare(make)))
-        for theirs in others:
-            for result, expected in zip(theirs, ours, strict=True):
-                result.error = _error(result.logits, expected.logits)
-        return list(itertools.chain(ours, *others))
+            results += self._measure(name, *self._prepare(make))
+        return results
 
     def report(self) -> list[Result]:
         """Runs it, and prints a table."""
@@ -183,14 +210,16 @@ class Comparison:
         results = self._run()
         ours = {each.routing: each for each in reversed(results)}
         print(
-            f"{'':24}{'routing':8}{'ms':>10}{'speed-up':>10}{'peak GiB':>10}{'link':>6}{'error':>8}"
+            f"{'':26}{'routing':8}{'ms':>10}{'speed-up':>10}{'peak GiB':>10}{'link':>6}"
+            f"{'early':>6}{'error':>8}"
         )
         for each in sorted(results, key=lambda each: each.routing):
-            share = "" if each.link_share is None else f"{each.link_share:.0%}"
+            each.error = _error(each.logits, ours[each.routing].logits)
             print(
-                f"{each.contender:24}{each.routing:8}{each.milliseconds:10.2f}"
+                f"{each.contender:26}{each.routing:8}{each.milliseconds:10.2f}"
                 f"{each.milliseconds / ours[each.routing].milliseconds:9.2f}x"
-                f"{each.peak_bytes / 2**30:10.2f}{share:>6}{each.error:8.3f}"
+                f"{each.peak_bytes / 2**30:10.2f}{_percent(each.link_share):>6}"
+                f"{_percent(each.early_share):>6}{each.error:8.3f}"
                 f"{'' if each.agrees else '  OTHER LOGITS'}",
                 flush=True,
             )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kingpost.offload._guesses import GUESSED_BYTES
 from kingpost.offload._memory import format_bytes
 from kingpost.offload._models._parts import (
     ExpertsPart,
@@ -53,7 +54,9 @@ class Budget:
         tokens, batch = options.max_tokens, options.max_batch
         experts = [each for each in parts if isinstance(each, ExpertsPart)]
         small = sum(allocated_bytes(each.tensor.nbytes) for each in resident)
-        workspace = _WORKSPACE_BYTES + _PAGE_BYTES * len(experts) + _GRAPH_BYTES * options.graphs
+        workspace = _WORKSPACE_BYTES + _PAGE_BYTES * len(experts)
+        if options.graphs:
+            workspace += _GRAPH_BYTES + GUESSED_BYTES * bool(experts)
         working = sum(working_bytes(each, tokens, batch) for each in models)
         working += max((each.workspace_bytes for each in experts), default=0)
         self._fixed = small + workspace + working

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kingpost.offload._guesses import Routed, guessing
 from kingpost.offload._layers import captured_meanwhile
 from kingpost.offload._models._cache import PLAIN_LAYERS, Share
 from kingpost.offload._models._expert_adapters import adapts_experts
 from kingpost.offload._models._lengths import asks_for_records, has_rope_by_length
 from kingpost.offload._models._override import override
+from kingpost.offload._models._routers import routed_layers
 from kingpost.offload._models._static_cache import StaticTokens
 from kingpost.offload._models._working import has_dora
 
@@ -29,6 +31,9 @@ _MOST_TOKENS = 16384
 _TENSORS = ("input_ids", "position_ids", "attention_mask")
 
 _Call = Callable[..., Any]
+
+# A capture must not meet another thread's sampling or waiting, nor share its streams.
+_locks: dict[torch.device, threading.RLock] = {}
 
 
 def check_capturable(model: Any) -> None:
@@ -127,8 +132,8 @@ class _Step:
 class _Decoding:
     """The model's calls within one `generate`."""
 
-    def __init__(self, config: Any, share: Share) -> None:
-        self._config, self._share = config, share
+    def __init__(self, config: Any, share: Share, routed: list[Routed]) -> None:
+        self._config, self._share, self._routed = config, share, routed
         self._step: _Step | None = None
         self._form: Any = None
         # The cache's keys as the last call left them. Beam search replaces them in every step.
@@ -141,7 +146,7 @@ class _Decoding:
             # The old graph's memory is free before the new one takes any.
             self._step, self._form = None, form
             if form is not None:
-                self._step = _Step(call, inputs, name, form[0])
+                self._step = _Step(guessing(self._routed)(call), inputs, name, form[0])
         outputs = call(**inputs) if self._step is None else self._step(inputs, inputs[name])
         layers = inputs[name].layers if name else []
         is_plain = all(type(x) in PLAIN_LAYERS and x.is_initialized for x in layers)
@@ -181,15 +186,13 @@ class _Generate:
 
     def __init__(self, model: Any, share: Share) -> None:
         self._share, self._patched = share, vars(model).get("generate")
-        # A capture must not meet another thread's sampling or waiting.
-        self._lock = threading.RLock()
         self._running = threading.local()
 
     def __call__(self, model: Any, *args: Any, **options: Any) -> Any:
         generate = self._patched or type(model).generate.__get__(model)
         config = options.get("generation_config") or model.generation_config
         is_off = options.get("disable_compile", config.disable_compile)
-        with self._lock:
+        with _locks.setdefault(model.device, threading.RLock()):
             if is_off or any(map(_decodes_on_host, model.modules())):
                 return generate(*args, **options)
             with captured_meanwhile(model), self._decoding(model):
@@ -198,7 +201,8 @@ class _Generate:
     @contextlib.contextmanager
     def _decoding(self, model: Any) -> Iterator[None]:
         outer = getattr(self._running, "decoding", None)
-        self._running.decoding = _Decoding(model.config.get_text_config(decoder=True), self._share)
+        config = model.config.get_text_config(decoder=True)
+        self._running.decoding = _Decoding(config, self._share, routed_layers(model))
         try:
             yield
         finally:

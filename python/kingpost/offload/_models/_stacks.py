@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from kingpost.offload._expert_store import Expert
 from kingpost.offload._experts import ClampedSwiglu, Experts
+from kingpost.offload._guesses import call_experts
 from kingpost.offload._layers import Offloaded
 from kingpost.offload._memory import TYPES
 from kingpost.offload._models._source import Source
@@ -160,7 +161,7 @@ class OverExperts(Offloaded):
         return stack.experts
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        return self.experts(*self._operands(*args, **kwargs))
+        return call_experts(self.experts, *self._operands(*args, **kwargs))
 
     def _capturable(self) -> list[Any]:
         return [self.experts]
