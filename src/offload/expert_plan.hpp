@@ -83,6 +83,8 @@ struct ExpertPlan : ExpertCall {
 
   KINGPOST_INLINE void stop_reading_ahead() const {
     const std::uint64_t ticket = fetch_or(&ahead.guess->ticket, Guess::stopped);
+    // A call that is tried again finds it stopped.
+    if (ticket >= Guess::stopped) return;
     ahead.guess->claimed = smaller(static_cast<std::uint32_t>(ticket), ahead.capacity);
   }
 

@@ -8,13 +8,6 @@ void run_on_gpu(const Step& step, int blocks, bool overlaps, Site site) {
   const Gpu gpu = Gpu::open(site.gpu);
   const OnGpu guard(gpu);
   const void* const kernel = step_kernel(step.index());
-  if (std::holds_alternative<ExpertReadAhead>(step)) {
-    // An SM cannot change this while a block runs, and the kernels beside this one need it all.
-    check(cudaFuncSetAttribute(
-              kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-              std::getenv("KC") ? std::atoi(std::getenv("KC")) : cudaSharedmemCarveoutMaxShared),
-          "give a kernel shared memory");
-  }
   void* arguments =
       const_cast<void*>(std::visit([](const auto& each) -> const void* { return &each; }, step));
   start_kernel(

@@ -107,6 +107,14 @@ def test_experts_are_read_ahead_and_no_bit_changes(family, device):
     assert last.statistics().early_bytes > 0
 
 
+def test_a_router_in_host_memory_gives_no_guess():
+    model = offload(make("qwen3_moe"), share=0, graphs=True)
+    block = model.model.layers[-1].mlp
+    assert block.gate.weight.is_offloaded
+    generate(model, 4)
+    assert block.experts.experts.statistics().early_bytes == 0
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_past_max_tokens_and_with_beams_steps_are_plain(device, replays):
     model = offload(sharp("gpt_oss"), device, graphs=True, max_tokens=14)

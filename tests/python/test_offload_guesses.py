@@ -120,6 +120,18 @@ def test_a_call_stops_the_reading():
     layer._native.read_ahead(ahead, -1, 0)
     assert guess.any()
     assert not chunks.any()
+    assert same_bits(layer._run(*arguments, ahead), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_write_after_the_reading_takes_effect(device):
+    old, new = (dense_experts(4, 64, 32, seed=seed) for seed in range(2))
+    first, layer, written = (with_slots(each, 0, device) for each in (old, old, new))
+    arguments = batch(layer, 1, 4)
+    with guessing([Routed(each, router_of(each)) for each in (first, layer)]):
+        call_experts(first, *arguments)
+        layer.write(new)
+        assert same_bits(call_experts(layer, *arguments), written(*arguments))
 
 
 @pytest.mark.gpu

@@ -41,7 +41,7 @@ class Routed(NamedTuple):
         own = self.experts
         if self.weight is None or not own.reads_ahead or own.slots == len(own):
             return False
-        forms = {(each.hidden, each.dtype, each.device) for each in (own, earlier)}
+        forms = {(each.hidden, each.dtype) for each in (own, earlier)}
         return len(forms) == 1 and _has_vectors(self.weight)
 
     def native(self) -> _core.OffloadRouter:
@@ -80,7 +80,8 @@ class _Branch:
 
 
 class _Pending(NamedTuple):
-    experts: Experts
+    layer: _core.OffloadExperts
+    """A write to the experts replaces it."""
     ahead: _core.OffloadAhead
     arrived: torch.cuda.Event | None
     x: Tensor
@@ -98,7 +99,9 @@ class _Pass:
 
     def call(self, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         x, ids, weights = experts._checked(x, ids, weights)
-        if len(x) == 0 or (self._pending is not None and self._pending.experts is not experts):
+        if len(x) == 0 or (
+            self._pending is not None and self._pending.layer is not experts._native
+        ):
             self.finish()
         # Each guess is used once, even if a layer runs twice.
         coming = self._following.pop(experts, None) if len(x) and _has_vectors(x) else None
@@ -115,7 +118,7 @@ class _Pass:
         self._pending = None
         if coming is not None:
             layer.read_ahead(ahead, *self._branch.fork())
-            self._pending = _Pending(coming.experts, ahead, self._branch.mark(), x)
+            self._pending = _Pending(layer, ahead, self._branch.mark(), x)
         return out
 
     def finish(self) -> None:
@@ -134,7 +137,7 @@ _thread = _Thread()
 @contextlib.contextmanager
 def guessing(layers: Sequence[Routed]) -> Iterator[None]:
     """Around one pass, which is expected to call `layers` in this order, on the current stream."""
-    pairs = itertools.pairwise(layers)
+    pairs = itertools.pairwise(x for x in layers if x.experts.device == layers[0].experts.device)
     following = {x.experts: later for x, later in pairs if later.can_guess_from(x.experts)}
     outer = _thread.running
     own = _thread.running = _Pass(following, layers[0].experts.device) if following else None

@@ -5,6 +5,7 @@ every step. Drawn picks owe nothing to the routers, so a guess at them is right 
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class Routing:
             gate.register_forward_hook(functools.partial(self._replace, layer))
         if self._gates:
             model.register_forward_pre_hook(self._advance, with_kwargs=True)
+            model.get_input_embeddings().register_forward_hook(self._scale)
 
     def start(self, kind: str) -> None:
         draw, self._draws_tokens = torch.Generator().manual_seed(0), kind == ROUTERS
@@ -58,6 +60,10 @@ class Routing:
     def _advance(self, _model: Any, args: Any, inputs: dict[str, Any]) -> Any:
         self._current = self.picks(inputs["input_ids"].numel())
         return (args, inputs | {"input_ids": self._current}) if self._draws_tokens else None
+
+    def _scale(self, _embedding: Any, _inputs: Any, out: Tensor) -> Tensor:
+        """To a deviation of 1. As in a trained model, a layer then changes the state but little."""
+        return out * math.sqrt(out.shape[-1]) if self._draws_tokens else out
 
     def _replace(self, layer: int, _router: Any, _inputs: Any, outputs: Any) -> Any:
         logits, weights, _ = outputs

@@ -14,8 +14,8 @@ from kingpost.offload._models._stacks import OverExperts
 def _routed(block: nn.Module, experts: Experts) -> Routed:
     def tensor(owner: Any, name: str, dtype: torch.dtype, *columns: int) -> Tensor | None:
         """Only if it has a row for each expert, and a kernel can read it where it lies."""
-        found = getattr(owner, name, None)
-        if not isinstance(found, Tensor) or hasattr(found, "is_offloaded"):
+        found: Any = getattr(owner, name, None)
+        if type(found) not in (Tensor, nn.Parameter):
             return None
         form = (len(experts), *columns), dtype, experts.device, True
         fits = (found.shape, found.dtype, found.device, found.is_contiguous()) == form
