@@ -10,13 +10,12 @@
 #include <cstdint>
 
 #include "backend/input_alarm.hpp"
+#include "offload/chunks.hpp"
 #include "offload/quantised.hpp"
 
 namespace kingpost::detail::offload {
 
 inline constexpr int expert_limit = 1024;
-/// Matrices cross the link in chunks, of which a warp has one in flight.
-inline constexpr std::uint32_t chunk_bytes = 4096;
 
 /// One of an expert's two matrices: the rows of its gate and its up projection in turns, or its
 /// down projection. The strips come first, and an offset of 0 stands for none.

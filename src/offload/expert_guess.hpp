@@ -9,7 +9,6 @@
 #include <cmath>
 
 #include "offload/expert_call.hpp"
-#include "offload/expert_steps.hpp"
 
 namespace kingpost::detail::offload {
 

@@ -10,7 +10,6 @@
 #include "base/text.hpp"
 #include "kingpost/detail/team.hpp"
 #include "offload/calls.hpp"
-#include "offload/schedule.hpp"
 #include "offload/steps.hpp"
 
 namespace kingpost::detail::offload {
@@ -20,8 +19,10 @@ namespace {
 constexpr float half_life_tokens = 64;
 /// A round's share of the picks is not known here, so a grid of at most so many takes turns at it.
 constexpr std::size_t most_product_blocks = 2048;
-/// They fill the link. More would hold up the other kernels' reads.
-constexpr std::size_t read_ahead_blocks = 8;
+/// With 256 KiB in flight they fill the link. More would only lengthen its queue.
+constexpr int fetching_blocks = 8;
+/// Fewer, since a full queue slows the kernels that run beside them.
+constexpr std::size_t read_ahead_blocks = 5;
 
 void run(const Step& step, std::size_t blocks, bool overlaps, Site site) {
   if (blocks == 0) return;
@@ -138,8 +139,6 @@ void run_experts(const ExpertLayer& layer, const ExpertBuffers& buffers, std::by
   space.call.ahead = ahead;
   const DataType type = layer.layouts[0].type;
   const bool is_wide = space.call.tile_rows > 8;
-  const int fetching_blocks =
-      static_cast<int>(Tuning().host_bytes_in_flight / (step_warps * chunk_bytes));
   const int stages = 2 * space.call.fetching_rounds;
   const std::size_t groups = divide_up(
       std::max(layer.layouts[0].strips(), layer.layouts[1].strips()), is_wide ? step_warps : 1);
@@ -161,8 +160,7 @@ void guess_experts(const GuessCall& call, Site site) {
 }
 
 void read_experts_ahead(const ExpertLayer& layer, const Ahead& ahead, Site site) {
-  run(ExpertReadAhead{layer, ahead},
-      std::getenv("KA") ? std::atoi(std::getenv("KA")) : read_ahead_blocks, false, site);
+  run(ExpertReadAhead{layer, ahead}, read_ahead_blocks, false, site);
 }
 
 }  // namespace kingpost::detail::offload

@@ -11,6 +11,7 @@
 #include "offload/expert_guess.hpp"
 #include "offload/expert_plan.hpp"
 #include "offload/expert_steps.hpp"
+#include "offload/expert_sum.hpp"
 #include "offload/site.hpp"
 
 namespace kingpost::detail::offload {
