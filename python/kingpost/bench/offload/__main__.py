@@ -9,7 +9,8 @@ mixture    a model of Qwen3-30B-A3B's shape in a quarter of its size, with skewe
 quantised  the same with experts in 4 bits, from a checkpoint that it writes to a temporary folder
 llama.cpp  the last two in llama.cpp, with experts on the CPU; it needs llama-bench and gguf
 
-The last four time a step of decoding and a prompt of 4,096 tokens.
+The last four time a step of decoding and a prompt of 4,096 tokens. A mixture's step is also timed
+with the routers' own picks, with and without guesses at them.
 """
 
 import shutil
