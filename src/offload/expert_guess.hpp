@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "offload/expert_call.hpp"
+#include "offload/ranking.hpp"
 
 namespace kingpost::detail::offload {
 
@@ -52,12 +53,7 @@ struct ExpertGuess : GuessCall {
     });
     team.sync();
     on_threads(team, layer.experts, [&](int expert) {
-      const float own = scratch.score[expert];
-      int rank = 0;
-      for (int other = 0; other < layer.experts; ++other) {
-        rank +=
-            scratch.score[other] > own || (scratch.score[other] == own && other < expert) ? 1 : 0;
-      }
+      const int rank = rank_of(expert, layer.experts, [&](int i) { return -scratch.score[i]; });
       // A call on another stream may be changing the cache, so the slot is read once.
       const bool is_missing = layer.records()[expert].slot < 0;
       scratch.by_score[rank] = static_cast<std::int16_t>(is_missing ? expert : -1);

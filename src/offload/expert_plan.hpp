@@ -8,6 +8,7 @@
 #include "kingpost/detail/team.hpp"
 #include "kingpost/detail/warp.hpp"
 #include "offload/expert_call.hpp"
+#include "offload/ranking.hpp"
 
 namespace kingpost::detail::offload {
 
@@ -146,15 +147,9 @@ struct ExpertPlan : ExpertCall {
   KINGPOST_INLINE static void sort(const Team& team, const Scratch& scratch, const List& list,
                                    std::int16_t* by_load) {
     if (scratch.missing.size == 0) return;
-    on_threads(team, list.size, [&](int i) {
-      const float own = scratch.load[list.experts[i]];
-      int rank = 0;
-      for (int j = 0; j < list.size; ++j) {
-        const float other = scratch.load[list.experts[j]];
-        rank += other < own || (other == own && j < i) ? 1 : 0;
-      }
-      by_load[rank] = list.experts[i];
-    });
+    const auto load_of = [&](int i) { return scratch.load[list.experts[i]]; };
+    on_threads(team, list.size,
+               [&](int i) { by_load[rank_of(i, list.size, load_of)] = list.experts[i]; });
   }
 
   /// The highest load among the missing meets the lowest in the cache, and so on. So those that
