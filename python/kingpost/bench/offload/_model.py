@@ -62,6 +62,11 @@ def _error(logits: Tensor, expected: Tensor) -> float:
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1))[steps].max())
 
 
+def _kingposts(results: list[Result]) -> dict[str, Result]:
+    """By routing: the results that all others are compared with."""
+    return {each.routing: each for each in results if each.contender == "Kingpost"}
+
+
 def _experts_of(model: Any) -> list[Any]:
     return [each.mlp.experts.experts for each in model.model.layers]
 
@@ -196,6 +201,9 @@ class Comparison:
         for name, peer in self._case.peers().items():
             make = functools.partial(peer, plan, self.peers_bytes)
             results += self._measure(name, *self._prepare(make))
+        ours = _kingposts(results)
+        for each in results:
+            each.error = _error(each.logits, ours[each.routing].logits)
         return results
 
     def report(self) -> list[Result]:
@@ -208,13 +216,12 @@ class Comparison:
             flush=True,
         )
         results = self._run()
-        ours = {each.routing: each for each in reversed(results)}
+        ours = _kingposts(results)
         print(
             f"{'':26}{'routing':8}{'ms':>10}{'speed-up':>10}{'peak GiB':>10}{'link':>6}"
             f"{'early':>6}{'error':>8}"
         )
         for each in sorted(results, key=lambda each: each.routing):
-            each.error = _error(each.logits, ours[each.routing].logits)
             print(
                 f"{each.contender:26}{each.routing:8}{each.milliseconds:10.2f}"
                 f"{each.milliseconds / ours[each.routing].milliseconds:9.2f}x"
